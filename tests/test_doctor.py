@@ -123,3 +123,10 @@ def test_acs_and_topology_are_read_from_the_tools_output():
     assert machine.acs("Capabilities: <access denied>") == machine.acs("") == "unreadable"
     table = "\t\x1b[4mGPU0\tGPU1\tCPU Affinity\x1b[0m\nGPU0\t X \tNV12\t0-15\nGPU1\tNV12\t X \t0-15\n\nLegend:"
     assert machine.topology(table) == "X NV12 / NV12 X"
+
+
+@pytest.mark.parametrize("setting", ["0", "1"])
+def test_tensorflow_is_sound_with_and_without_onednn(cli, monkeypatch, setting):
+    monkeypatch.setenv("TF_ENABLE_ONEDNN_OPTS", setting)
+    done = cli("doctor", "--framework", "tensorflow")
+    assert done.returncode == 0, done.stdout

@@ -41,6 +41,8 @@ def op_problem(
             raise  # a busy device is not a faulty one
         return [f"{case}, it fails: {str(error).strip().splitlines()[0]}"]
     for index, (own, right) in enumerate(zip(found, expected)):
+        if own.size == right.size == 0:
+            continue  # no value can be wrong, and oneDNN gives an empty result the shape of its input
         error_size = float(np.linalg.norm((own - right).ravel())) if own.shape == right.shape else float("inf")
         if not error_size <= LIMITS[dtype] * (size := float(np.linalg.norm(right.ravel()))):
             return [f"{case}, the {'backward' if index else 'forward'} result is off by {error_size / (size or 1):.2%}"]
