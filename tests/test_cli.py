@@ -41,6 +41,42 @@ def test_wrong_usage_gets_one_line_and_exit_2(cli, workspace, words, message):
     assert message in errors[0]
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "check --json train.py other.py",
+        "check --html train.py other.py",
+        "check --json settings.json other.py",
+        "watch --log train.py python other.py",
+        "watch --log older python other.py",
+        "watch --json link python other.py",
+        "doctor --json train.py",
+        "compare --html train.py other.py",
+    ],
+)
+def test_no_option_overwrites_a_file_of_the_users(cli, words):
+    files = {"train.py": "print(1)", "other.py": "", "settings.json": '{"schema": 1}', "older.1": "notes"}
+    for name, text in files.items():
+        Path(name).write_text(text)
+    Path("link").symlink_to("train.py")
+    done = cli(*words.split())
+    assert (done.returncode, "will not be overwritten" in done.stderr) == (2, True)
+    assert {name: Path(name).read_text() for name in files} == files
+
+
+def test_our_own_reports_an_empty_file_and_stdout_are_written(cli):
+    Path("train.py").touch()
+    Path("report.json").touch()
+    for _ in range(2):
+        assert cli("check", "--json", "report.json", "--html", "report.html", "python", "train.py").returncode == 3
+    assert '"verdict": "inconclusive"' in Path("report.json").read_text()
+    Path("job.out").write_text("earlier output\n")
+    with Path("job.out").open("a") as stdout:
+        words = ["check", "--json", "/dev/stdout", "python", "train.py"]
+        subprocess.run([sys.executable, "-m", "samestep", *words], stdout=stdout)
+    assert Path("job.out").read_text().startswith('earlier output\n{\n "schema": 1')
+
+
 def test_a_bad_project_setting_is_named(cli, workspace):
     (workspace / "train.py").touch()
     (workspace / "pyproject.toml").write_bytes(b'\xef\xbb\xbf[tool.samestep]\r\nallowed = ["x"]\r\n')

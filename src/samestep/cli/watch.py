@@ -9,11 +9,14 @@ import argparse
 import os
 import sys
 from importlib.util import find_spec
+from pathlib import Path
 
 from samestep.cli import output
+from samestep.cli.destinations import destination, require_ours
 from samestep.errors import UsageError
 from samestep.launch.command import parse
 from samestep.render.terminal import headline
+from samestep.rules.registry import CAUSES
 from samestep.watching.job import run_job
 from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, ON_FAULT, Settings
 
@@ -24,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--every", type=int, metavar="K", help="check every K steps (default: as often as 1%% of the time allows)")
     add(
         "--log",
-        type=output.report_path,
+        type=destination,
         default=DEFAULT_LOG,
         metavar="FILE",
         help="per-rank figures, as JSON lines (default: %(default)s)",
@@ -44,6 +47,9 @@ def configure(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     if arguments.tensorboard and not find_spec("tensorboard"):
         raise UsageError("--tensorboard needs the tensorboard package")
+    # The log is rotated, and each finding's last steps are saved beside it.
+    for path in (Path(f"{arguments.log}.1"), *(arguments.log.with_suffix(f".{cause}.jsonl") for cause in CAUSES)):
+        require_ours(path)
     board = arguments.tensorboard and os.path.abspath(arguments.tensorboard)
     settings = Settings(
         arguments.on_fault, arguments.every, os.path.abspath(arguments.log), board, arguments.hang_seconds
