@@ -80,7 +80,7 @@ def test_our_own_reports_an_empty_file_and_stdout_are_written(cli):
 def test_a_bad_project_setting_is_named(cli, workspace):
     (workspace / "train.py").touch()
     (workspace / "pyproject.toml").write_bytes(b'\xef\xbb\xbf[tool.samestep]\r\nallowed = ["x"]\r\n')
-    assert "takes one key" in cli("check", "train.py").stderr
+    assert "takes two lists" in cli("check", "train.py").stderr
 
 
 @pytest.mark.parametrize("cause", sorted({*CAUSES, *pages()}))

@@ -39,11 +39,15 @@ def step(gradient, local, rows, match="", weight=1.0):
     ]
 
 
-def causes(locals_, applied, expected, match="equal"):
+def findings(locals_, applied, expected, match="equal"):
     count = len(locals_)
     ranks = [process(r, count, *step(applied, local, np.full(4, r))) for r, local in enumerate(locals_)]
     reference = process(0, 1, *step(expected, expected, np.zeros(4 * count), match))
-    return [finding.cause for finding in judge(Evidence(Recording(processes=ranks), Recording(processes=[reference])))]
+    return judge(Evidence(Recording(processes=ranks), Recording(processes=[reference])))
+
+
+def causes(*gradients):
+    return [finding.cause for finding in findings(*gradients)]
 
 
 @pytest.mark.parametrize("seed", SEEDS)
@@ -58,9 +62,10 @@ def test_the_numbers_alone_tell_the_causes_apart(seed):
     assert causes(locals_, mean, mean + 0.01 * rng.normal(size=3000)) == ["unexplained"]
 
 
-def test_a_difference_is_no_finding_if_the_reference_had_other_inputs():
+def test_a_difference_is_only_a_warning_if_the_reference_had_other_inputs():
     locals_ = np.random.default_rng(0).normal(size=(3, 3000))
-    assert causes(locals_[:2], locals_[:2].mean(0), locals_[2], match="differs") == []
+    (finding,) = findings(locals_[:2], locals_[:2].mean(0), locals_[2], match="differs")
+    assert (finding.cause, finding.severity, finding.help) == ("unexplained", "warning", "")
 
 
 def test_the_odd_one_of_three_replicas_is_named():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable, Sequence
 from samestep.findings import Report
 from samestep.launch.command import parse
 from samestep.pipeline.check import run_check
-from samestep.pipeline.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, Options, allowed_by_project
+from samestep.pipeline.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, Options, project_settings
 
 CommandLine = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -19,24 +19,33 @@ def check(
     from_step: int = 1,
     single: CommandLine | None = None,
     allow: Iterable[str] = (),
+    ignore: Iterable[str] = (),
     device: str = "auto",
     timeout: float = DEFAULT_TIMEOUT,
     keep: bool = False,
     progress: Callable[[str], None] = lambda text: None,
+    on_interrupt: Callable[[Report], None] | None = None,
 ) -> Report:
     """Checks a training command, as `samestep check` does. A string is split as a shell would split it.
 
-    Raises UsageError where the command line would exit with 2.
+    Raises UsageError where the command line would exit with 2. If the check is interrupted, `on_interrupt` is given
+    what was found so far, before the exception goes on.
     """
+    project = project_settings()
     options = Options(
         parse(command),
         ranks=n,
         steps=steps,
         from_step=from_step,
         single=None if single is None else parse(single),
-        allow=frozenset([*([allow] if isinstance(allow, str) else allow), *allowed_by_project()]),
+        allow=frozenset([*_listed(allow), *project.get("allow", [])]),
+        ignore=(*_listed(ignore), *project.get("ignore", [])),
         device=device,
         timeout=timeout,
         keep=keep,
     )
-    return run_check(options, progress)
+    return run_check(options, progress, on_interrupt)
+
+
+def _listed(words: Iterable[str]) -> list[str]:
+    return [words] if isinstance(words, str) else list(words)

@@ -11,6 +11,7 @@ Verdict = Literal["same", "different", "inconclusive"]
 
 EXIT_CODES: dict[Verdict, int] = {"same": 0, "different": 1, "inconclusive": 3}
 MAX_LOCATIONS = 3
+MAX_LIBRARY_LOCATIONS = 2
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Location:
     line: int
     label: str = ""
     text: str = ""  # the source line, so that a report can be read away from the script
+    package: str = ""  # with its version, if the line is a library's
 
 
 @dataclass(frozen=True)
@@ -45,15 +47,21 @@ class Finding:
     fix: Fix | None = None
     confirmed: bool = False
     allowed: bool = False
+    library_locations: tuple[Location, ...] = ()  # where the user's lines led to, if the fault is there
 
 
 def at(*candidates: tuple[Site | None, str]) -> tuple[Location, ...]:
-    """The first few distinct lines among (site, label) pairs, best first."""
-    labels: dict[Site, str] = {}
+    """The first few distinct lines among (site, label) pairs, best first, and the lines of libraries behind them."""
+    own: dict[tuple[str, int], Location] = {}
+    libraries: dict[tuple[str, int], Location] = {}
     for site, label in candidates:
-        if site is not None:
-            labels.setdefault(site, label)
-    return tuple(Location(site.file, site.line, label) for site, label in labels.items())[:MAX_LOCATIONS]
+        if site is None:
+            continue
+        if inner := site.library:
+            libraries.setdefault(inner[1:], Location(inner.file, inner.line, label, package=inner.package))
+        if site.file:
+            own.setdefault(site[:2], Location(site.file, site.line, label))
+    return (*list(own.values())[:MAX_LOCATIONS], *list(libraries.values())[:MAX_LIBRARY_LOCATIONS])
 
 
 def verdict(findings: Iterable[Finding], reason: str) -> Verdict:
@@ -79,6 +87,7 @@ class Report:
     machines: tuple[dict[str, str], ...] = ()
     figures: dict[str, Any] = field(default_factory=dict)
     folder: str = ""
+    ignored: tuple[str, ...] = ()  # the tensors that --ignore hid
 
     @property
     def exit_code(self) -> int:

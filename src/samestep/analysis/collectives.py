@@ -52,7 +52,7 @@ def deadlocked(recording: Recording) -> bool:
 
 
 def signature(call: Collective) -> tuple[str, int, str]:
-    return (call.kind, call.size, call.dtype) if call.kind in SIZED else (call.kind, 0, "")
+    return (call.kind, call.size, call.dtype) if call.kind in SIZED or call.equal_sizes else (call.kind, 0, "")
 
 
 def conflicts(calls: list[Collective]) -> bool:

@@ -11,6 +11,7 @@ from samestep.recording.events import Backward, Op, Summary
 from samestep.recording.reader import Process, Recording
 
 RELATIVE = 1e-4
+COUNTING = ("arange", "eye", "range")
 # rows: the shards' outputs side by side are the reference's. same, sum, mean: each is, or their sum or mean is.
 Relation = Literal["rows", "same", "sum", "mean", "broken", "unknown"]
 
@@ -109,6 +110,7 @@ class Parting:
     statistics: list[Pair]  # the reductions over a shard that lead to it, itself included
     feeds_samples: bool  # its result goes back into each sample's own computation
     grafts: dict[str, str]  # the reference's value for each reduction on the way to the loss
+    positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
 
     @property
     def is_mean_of_means(self) -> bool:
@@ -170,10 +172,8 @@ def find_parting(ranks: Recording, reference: Process, step: int) -> Parting | N
         broken = [pair for pair in path + late if pair.relation == "broken"]
     if not broken:
         return None
-    first, reached = broken[0], {broken[0].reference.number}
-    for pair in path:
-        if reached.intersection(pair.reference.inputs):
-            reached.add(pair.reference.number)
+    first, positions = _past_positions(broken, path)
+    reached = _descendants(first, path)
     near = upstream([first.reference.number], lambda pair: pair is first or not pair.per_sample)
     return Parting(
         step,
@@ -186,7 +186,27 @@ def find_parting(ranks: Recording, reference: Process, step: int) -> Parting | N
             for pair in upstream(losses, lambda _: True)
             if is_statistic(pair) and pair.reference.stored
         },
+        positions,
     )
+
+
+def _descendants(first: Pair, path: list[Pair]) -> set[int]:
+    reached = {first.reference.number}
+    for pair in path:
+        if reached.intersection(pair.reference.inputs):
+            reached.add(pair.reference.number)
+    return reached
+
+
+def _past_positions(broken: list[Pair], path: list[Pair]) -> tuple[Pair, Pair | None]:
+    """Row numbers such as `arange(len(x))` always differ, so they are to blame only if nothing else does."""
+    first = broken[0]
+    if first.reference.name not in COUNTING or first.reference.inputs:
+        return first, None
+    reached = _descendants(first, path)
+    if other := next((pair for pair in broken if pair.reference.number not in reached), None):
+        return _past_positions([pair for pair in broken if pair.reference.number >= other.reference.number], path)
+    return first, first
 
 
 def non_finite_origin(process: Process, step: int) -> Op | None:

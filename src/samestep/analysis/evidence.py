@@ -4,14 +4,26 @@ import math
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from samestep.analysis import collectives, gradients, replicas, samples
+from samestep.analysis import collectives, fit, gradients, replicas, samples
 from samestep.analysis.divergence import Parting
 from samestep.analysis.gradients import Gap
 from samestep.analysis.user_code import UserCode
-from samestep.recording.events import Backward, Landmark, Recomputed, Site, Sketches, Update
+from samestep.recording.events import (
+    FLOAT32_EPSILON,
+    Backward,
+    Guess,
+    Landmark,
+    Recomputed,
+    Setting,
+    Site,
+    Sketches,
+    Update,
+)
 from samestep.recording.reader import Process, Recording
 
 UPDATE_AGREEMENT = 2e-3
+NEGLIGIBLE_GRADIENT = 1e-3  # below this share of the whole, Adam's update of a tensor follows rounding
+REWRITES, JOINS = ("batch-size", "world-size"), ("input", "draw")
 
 
 @dataclass(frozen=True)
@@ -24,6 +36,7 @@ class WhatIf:
     mattered: bool  # the gradient moved by more than rounding
     closed: bool  # and no difference is left
     names: list[str]  # the tensors that differed before
+    factor: float = 1.0  # what the gradient is still too large by, if it closed only once that was divided out
 
 
 @dataclass(frozen=True)
@@ -39,8 +52,14 @@ class Evidence:
     traced: Recording | None = None  # the ranks, with every op of the first non-finite step
     recomputed: tuple[Recomputed, ...] = ()
     own_length: Recording | None = None
+    # Controls for the reference's guesses.
+    joins_hold: bool | None = None  # the gradient stays as it is when the shards are joined last first
+    first_shard: Recording | None = None  # one device, given the first shard alone
+    unchecked: tuple[str, ...] = ()  # experiments that were called for and came to nothing
+    interrupted: bool = False
     dealt: bool = False
     tamed: bool = False
+    shrunk: bool = False  # the compared gradients were made too small to be clipped
     watched: bool = False  # a few steps of a real run, not all of a short one
     stalled: bool = False  # the ranks were given time, and stayed where they were
     code: UserCode = field(default_factory=UserCode)
@@ -86,21 +105,64 @@ class Evidence:
         return min((u.step for u in updates if not gradients.is_finite(gradients.own_gradient(u))), default=math.inf)
 
     @cached_property
+    def _drifts(self) -> list[replicas.Drift]:
+        return list(replicas.drifts(self.ranks, *replicas.MOMENTS))
+
+    @cached_property
+    def _never_read_apart(self) -> set[str]:
+        """The tensors whose copies differ at some step, though never at one that reads them."""
+        known = set(replicas.steps(self.ranks))
+        finished = [drift for drift in self._drifts if drift.step in known]
+        read = {name for drift in finished for name in set(drift.names) - replicas.unread(self.ranks, drift.step)}
+        return {name for drift in finished for name in drift.names} - read
+
+    @cached_property
+    def _overwritten(self) -> set[str]:
+        """Those of them that end up equal."""
+        last_apart = {name: drift.step for drift in self._drifts for name in drift.names}
+        last_seen = {name: step for step in replicas.steps(self.ranks) for name in replicas.in_use(self.first, step)}
+        return {name for name in self._never_read_apart if last_seen.get(name, 0) > last_apart[name]}
+
+    @cached_property
+    def unread_start(self) -> replicas.Drift | None:
+        """Copies that start apart and stay so, in tensors that training does not read."""
+        lasting = self._never_read_apart - self._overwritten
+        for drift in self._drifts:
+            unread = drift.without(set(drift.names) - lasting)
+            if names := replicas.apart_from_the_start(self.ranks, unread):
+                return drift.without(set(drift.names) - set(names))
+        return None
+
+    def _first_drift(self, harmless: set[str]) -> replicas.Drift | None:
+        return next((rest for drift in self._drifts if (rest := drift.without(harmless)).values), None)
+
+    @cached_property
     def drift(self) -> replicas.Drift | None:
-        """The first step that the ranks begin from different values."""
-        return next(replicas.drifts(self.ranks, "train", "eval"), None)
+        """The first step that the ranks begin from different values, harmless ones aside."""
+        return self._first_drift(self._overwritten.union(self.unread_start.names if self.unread_start else ()))
 
     @cached_property
     def sound_until(self) -> float:
         """The first step at which the ranks are no longer one model taking one step."""
-        corruption = collectives.first_corruption(self.ranks)
+        corruption, drift = collectives.first_corruption(self.ranks), self._first_drift(self._never_read_apart)
         ends = [
             self.mismatch and self.mismatch.step,
             self.skip and self.skip[0],
-            self.drift and self.drift.step,
+            drift and drift.step,
             corruption and corruption[0].step,
         ]
         return min((step for step in ends if step), default=math.inf)
+
+    def guesses(self, step: int, *kinds: str) -> list[Guess]:
+        """What the reference joined in this step, and what it had rewritten by then."""
+        made = (self.compared_reference or self.reference or Recording()).everywhere(Guess)
+        lasting = [guess for guess in made if guess.kind in REWRITES and guess.step < step]
+        return [guess for guess in [*lasting, *(g for g in made if g.step == step)] if guess.kind in kinds]
+
+    def setting(self, name: str) -> str | None:
+        """The latest value of a library's option, or None if the installed version lacks it."""
+        values = [entry.value for entry in self.first.of(Setting) if entry.name == name]
+        return values[-1] if values else None
 
     @cached_property
     def comparisons(self) -> list[Gap]:
@@ -130,6 +192,11 @@ class Evidence:
         return [gap for gap in self.comparisons if gap.names and gap.step < self.finite_until and gap.step != symptom]
 
     @cached_property
+    def is_settled(self) -> bool:
+        """Whether no gap is left after the what-ifs, or only one that other weights on the shards close."""
+        return all(fit.reweigh(gap) for gap in self.gaps[:1])
+
+    @cached_property
     def made_good(self) -> bool:
         """Whether other gradients lead to the same weights: averaged afterwards, or summed with a lower rate."""
         gaps = self._differing
@@ -143,6 +210,20 @@ class Evidence:
         changes = self.weight_changes(gap, gap.step + 1, "train")
         moved = changes and gradients.whole_norm(changes[1])
         return gradients.relative(*changes) < UPDATE_AGREEMENT if changes and moved else None
+
+    @cached_property
+    def update_pairs(self) -> list[tuple[Gap, Sketches, Sketches]]:
+        """The ranks' update and one device's, while gradients and settings have agreed from the first step on."""
+        found = []
+        for gap in self.comparisons:
+            if self.comparisons[0].step != 1 or gap.names or gap.ranks[0].settings != gap.reference.settings:
+                break  # the optimizers' states part from here on
+            changes = self.weight_changes(gap, gap.step + 1, "train")
+            if changes and not gap.ranks[0].draws and gap.tolerance.epsilon == FLOAT32_EPSILON:
+                floor = NEGLIGIBLE_GRADIENT * gradients.whole_norm(gap.expected)
+                names = [name for name in changes[1] if gradients.norm(gap.expected[name]) > floor]
+                found.append((gap, {n: changes[0][n] for n in names}, {n: changes[1][n] for n in names}))
+        return found
 
     def weight_changes(self, gap: Gap, step: int, moment: str) -> tuple[Sketches, Sketches] | None:
         """How the weights moved on the ranks, up to a later moment, and in the reference's own update."""
@@ -178,6 +259,15 @@ class Evidence:
         *sizes, size = [sum(samples.first_step_rows(process)) for process in [*ranks, self.one]]
         widened = self.reference is not None and self.reference.notes("widened")
         return (sum(sizes), size // (self.world_size if widened else 1)) if size and len(ranks) > 1 else None
+
+    @cached_property
+    def global_batches(self) -> tuple[int, int] | None:
+        """The same for a whole update, with all its micro-batches."""
+        found = samples.first_epoch(self.ranks.ranks)
+        if self.batch_sizes is None or not found or not found[0].epoch.batched:
+            return self.batch_sizes
+        count = samples.batches_per_step(self.first, found[0].epoch.key)
+        return self.batch_sizes[0] * count, self.batch_sizes[1] * count
 
     def landmark(self, kind: str, until: float = math.inf) -> Site | None:
         """The latest line of this kind up to a step."""

@@ -62,7 +62,12 @@ def _assemble(found: Sequence[Update], by_rank: Sequence[Sketches]) -> Sketches:
 
 
 def applied(found: Sequence[Update]) -> Sketches:
-    """What the optimizer is given: the first rank's gradient, or all ranks' shards of it."""
+    """What the optimizer is given: the first rank's gradient, or all ranks' shards of it.
+
+    An optimizer that reduces for itself is given the mean, as far as can be seen from outside it.
+    """
+    if len(found) > 1 and found[0].reduces and not any(value.sharded for value in found[0].gradients.values()):
+        return mean([own_gradient(update) for update in found])
     return _assemble(found, [own_gradient(update) for update in found])
 
 
@@ -78,6 +83,12 @@ def clipped_apart(found: Sequence[Update]) -> bool:
 
 def before_clipping(found: Sequence[Update]) -> Sketches:
     return unclipped(found) if found[0].clip_site and not clipped_apart(found) else applied(found)
+
+
+def is_edited(found: Sequence[Update], compared: Sketches) -> bool:
+    """Whether one process changed its gradient between the backward passes and the form that is compared."""
+    computed = combine((1, part) for part in found[0].parts)
+    return bool(computed) and bool(differing({n: s for n, s in compared.items() if n in computed}, computed))
 
 
 def differing(one: Sketches, other: Sketches) -> list[str]:
@@ -157,13 +168,19 @@ class Gap:
         return relative({**self.observed, **corrected}, self.expected)
 
 
+def seen_unclipped(ranks: Sequence[Update], reference: Update) -> bool:
+    return bool(ranks[0].clip_site and reference.clip_site) and not clipped_apart(ranks)
+
+
 def compare(step: int, ranks: list[Update], reference: Update, tolerance: Tolerance) -> Gap:
     """Clipping hides a wrong scale, so gradients are compared before it as well as after."""
-    views = [applied]
-    if ranks[0].clip_site and reference.clip_site and not clipped_apart(ranks):
-        views.insert(0, unclipped)
+    views = [unclipped, applied] if seen_unclipped(ranks, reference) else [applied]
     for view in views:
         observed, expected = view(ranks), view([reference])
         if names := tolerance.exceeded(observed, expected):
             break
+    summed = combine([(len(ranks), observed)]) if names and ranks[0].reduces else {}
+    if summed and relative(summed, expected) < relative(observed, expected):
+        # Whether it divides is hidden inside it, and shows in the update alone.
+        observed, names = summed, tolerance.exceeded(summed, expected)
     return Gap(step, ranks, reference, observed, expected, tolerance, names)

@@ -1,6 +1,7 @@
 """Lining up what the shards saw with what one device sees, and joining their tensors."""
 
-from collections.abc import Callable, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Hashable, Sequence
 from typing import TypeVar
 
 import numpy as np
@@ -65,3 +66,41 @@ def close(one: np.ndarray, other: np.ndarray) -> bool:
         return bool(np.array_equal(one, other))
     scale = float(np.abs(np.nan_to_num(other, posinf=0, neginf=0)).max())
     return bool(np.allclose(one, other, rtol=0, atol=1e-5 * scale, equal_nan=True))
+
+
+def row_keys(parts: Sequence[np.ndarray], whole: np.ndarray, right_aligned: bool) -> tuple[list[int], list[int]] | None:
+    """A hash of each row of the parts, and of the whole, if the whole has the same rows in some order.
+
+    Only the stretch that every part has is read, since the rest may be padding.
+    """
+    axis = batch_axis([part.shape for part in parts], whole.shape)
+    if axis is None:
+        return None
+    widths = np.min([part.shape for part in parts], axis=0)
+
+    def keys(array: np.ndarray) -> list[int]:
+        window = [
+            slice(size - width, size) if right_aligned else slice(width) for size, width in zip(array.shape, widths)
+        ]
+        window[axis] = slice(None)
+        return [hash(row.tobytes()) for row in np.moveaxis(array[tuple(window)], axis, 0)]
+
+    theirs, own = [key for part in parts for key in keys(part)], keys(whole)
+    return (theirs, own) if sorted(theirs) == sorted(own) else None
+
+
+def positions(items: Sequence[Hashable], wanted: Sequence[Hashable]) -> list[int] | None:
+    """Where in `items` each wanted one is, if the two differ in their order only."""
+    places: dict[Hashable, deque[int]] = defaultdict(deque)
+    for index, item in enumerate(items):
+        places[item].append(index)
+    found = [places[item].popleft() for item in wanted if places[item]]
+    return found if len(found) == len(items) == len(wanted) else None
+
+
+def reorder(array: np.ndarray, axis: int, order: Sequence[int]) -> np.ndarray:
+    """Takes rows in this order. An axis that has several entries for each row keeps them together."""
+    per_row, rest = divmod(array.shape[axis], len(order))
+    if rest or not per_row:
+        return array
+    return array.take((np.array(order)[:, None] * per_row + np.arange(per_row)).reshape(-1), axis)

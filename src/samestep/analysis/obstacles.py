@@ -5,7 +5,9 @@ from samestep.analysis.evidence import Evidence
 from samestep.recording.events import Backward, Input, Update
 from samestep.recording.reader import Recording
 
-SINGLE = "If the script has a one-device form, give it with --single"
+
+def try_single(has_single: bool) -> str:
+    return "" if has_single else ". If the script has a one-device form, give it with --single"
 
 
 def in_recording(ranks: Recording) -> str:
@@ -48,12 +50,13 @@ def other_parameters(evidence: Evidence) -> str:
     return ""
 
 
-def in_comparison(evidence: Evidence) -> str:
+def in_comparison(evidence: Evidence, has_single: bool) -> str:
     """Why agreement with the reference would prove nothing, if it would not."""
     if evidence.world_size == 1 and not _has_towers(evidence):
+        towers = "" if has_single else "; for towers in one process, give the one-device command with --single"
         return (
             "the script ran as one process on one device, so there is nothing to compare. Start it with its launcher, "
-            "or as `samestep check -n 2 train.py`; for towers in one process, give the one-device command with --single"
+            f"or as `samestep check -n 2 train.py`{towers}"
         )
     if not evidence.comparisons:
         return "no step of the 1-rank run could be compared with the ranks'"
@@ -65,7 +68,9 @@ def in_comparison(evidence: Evidence) -> str:
     ):
         return "the 1-rank run's gradient is not finite where the ranks' is, so those steps could not be compared"
     if evidence.one and 2 * len(evidence.one.of(Update)) < len(known):
-        return f"the 1-rank run ended after {len(evidence.one.of(Update))} of {len(known)} steps. {SINGLE}"
+        return (
+            f"the 1-rank run ended after {len(evidence.one.of(Update))} of {len(known)} steps{try_single(has_single)}"
+        )
     if not any(gradients.whole_norm(gap.expected) for gap in evidence.comparisons):
         return "every gradient of the 1-rank run was zero, so the steps test nothing"
     return ""

@@ -39,7 +39,10 @@ def checked(evidence: Evidence, causes: set[str]) -> list[str]:
             {"data-duplicated", "data-lost", "dataset-differs"},
         ),
         "epoch order": (stepped and len(evidence.first.training_passes()) > 1, {"data-order-repeats"}),
-        "random draws": (bool(evidence.ranks.everywhere(Draw)), {"rng-shared"}),
+        "random draws": (
+            bool(evidence.ranks.everywhere(Draw)) and not samples.gpu_seeds_differ(evidence.ranks.ranks),
+            {"rng-shared"},
+        ),
     }
     found = [topic for topic, (seen, against) in topics.items() if seen and not against & causes]
     if agree:
@@ -56,7 +59,7 @@ def checked(evidence: Evidence, causes: set[str]) -> list[str]:
 def not_checked(evidence: Evidence) -> list[str]:
     if not evidence.ranks.ranks:
         return []
-    found, known = evidence.ranks.notes("unchecked"), replicas.steps(evidence.ranks)
+    found, known = [*evidence.ranks.notes("unchecked"), *evidence.unchecked], replicas.steps(evidence.ranks)
     if evidence.first.start.machine.get("device") == "cpu":
         found.append("GPU kernels and NCCL (no GPU used)")
     if len(evidence.first.training_passes()) < 2:
@@ -68,13 +71,20 @@ def not_checked(evidence: Evidence) -> list[str]:
         found.append(f"steps after {evidence.comparisons[-1].step} against one device")
     if any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.comparisons):
         found.append("differences below the rounding of half-precision weights or reductions")
+    if any(update.draws for update in evidence.first.of(Update)):
+        found.append("the update against one device's (the optimizer draws random numbers)")
+    if any(update.reduces for update in evidence.first.of(Update)):
+        found.append("a wrong scale that leaves the update as it is (the optimizer reduces the gradients itself)")
+    if evidence.ranks.everywhere(Draw) and samples.gpu_seeds_differ(evidence.ranks.ranks):
+        found.append("noise that ranks share (their GPU seeds differ, and virtual GPUs draw from the CPU's generator)")
     if evidence.world_size > 1 and evidence.batch_sizes is None and schedules.first_difference(evidence):
         found.append("the learning rate against one device's (it differs, but the global batch is not known)")
     return found
 
 
 def altered(evidence: Evidence) -> list[str]:
-    runs = [run for run in (evidence.ranks, evidence.reference, evidence.compared_ranks) if run]
+    reference = evidence.compared_reference or evidence.reference
+    runs = [run for run in (evidence.ranks, reference, evidence.compared_ranks) if run]
     found = [text for kind in ("altered", "widened") for run in runs for text in run.notes(kind)]
     training = set(evidence.first.training_passes()) if evidence.ranks.ranks else set()
     skips = evidence.first.of(Skip) if evidence.ranks.ranks else []
@@ -95,7 +105,7 @@ def altered(evidence: Evidence) -> list[str]:
 
 def changes(evidence: Evidence) -> list[str]:
     found = []
-    if evidence.batch_sizes and (sizes := evidence.batch_sizes)[0] != sizes[1]:
+    if (sizes := evidence.global_batches) and sizes[0] != sizes[1]:
         found.append(f"global batch {sizes[1]} -> {sizes[0]}")
     factor = schedules.rate_factor(evidence) if evidence.one else 1
     if not math.isclose(factor, 1, rel_tol=1e-6):

@@ -13,6 +13,8 @@ from samestep.analysis.gradients import differing, is_finite, norm, own_gradient
 from samestep.recording.events import Backward, Collective, End, Fetch, State, Tally, Update, Value
 from samestep.recording.reader import Process, Recording
 
+MOMENTS = ("train", "eval")  # at which a step uses a model
+
 
 def steps(recording: Recording) -> list[int]:
     """The steps that every rank recorded."""
@@ -27,7 +29,7 @@ def values_at(process: Process, step: int, *moments: str) -> dict[str, Value]:
 
 
 def in_use(process: Process, step: int) -> dict[str, Value]:
-    return values_at(process, step, "train", "eval")
+    return values_at(process, step, *MOMENTS)
 
 
 def apart(values: list[Value]) -> bool:
@@ -47,6 +49,9 @@ class Drift:
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self.values)
+
+    def without(self, names: set[str]) -> "Drift":
+        return Drift(self.step, {name: copies for name, copies in self.values.items() if name not in names})
 
     @property
     def odd_ranks(self) -> tuple[int, ...]:
@@ -69,12 +74,40 @@ def drifts(recording: Recording, *moments: str) -> Iterator[Drift]:
             yield Drift(step, found)
 
 
+def unread(recording: Recording, step: int) -> set[str]:
+    """The tensors that no rank's forward pass read in a step, and that got no gradient."""
+    by_rank = [{name for state in rank.of(State, step) for name in state.unread} for rank in recording.ranks]
+    trained = {name for update in updates(recording, step) for name in update.gradients}
+    return set.intersection(*by_rank) - trained
+
+
 def first_use(process: Process) -> dict[str, int]:
     """The step at which each tensor's initial value was seen. A watched run shows that only in its first steps."""
     states = [
         state for state in process.of(State) if state.moment != "updated" and (state.step <= 2 or not process.of(Tally))
     ]
     return {name: state.step for state in reversed(states) for name in state.values}
+
+
+def apart_from_the_start(recording: Recording, drift: Drift) -> list[str]:
+    """The tensors whose copies were never equal, as opposed to parted by a line that updates them."""
+    first_seen = first_use(recording.ranks[0])
+    return [name for name in drift.names if first_seen.get(name) == drift.step and _is_initial(recording, drift, name)]
+
+
+def _is_initial(recording: Recording, drift: Drift, name: str) -> bool:
+    process, first = recording.ranks[0], drift.values[name][0]
+    if first.kind == "parameter":
+        return True
+    moments = [[values_at(rank, drift.step, moment).get(name) for rank in recording.ranks] for moment in MOMENTS]
+    if any(all(copies) and not apart([copy for copy in copies if copy]) for copies in moments):
+        return False
+    # An optimizer may take several steps between two such updates.
+    values = (in_use(process, step).get(name) for step in steps(recording) if step > drift.step)
+    later = next((value for value in values if value and value.blob != first.blob), None)
+    rewritten = later and first.written_at and later.written_at == first.written_at
+    # What a forward pass updates is seen before the first of them, so that is its initial value.
+    return not (rewritten and first.written_outside)
 
 
 def unsynced(found: list[Update]) -> list[str]:

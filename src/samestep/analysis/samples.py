@@ -1,15 +1,30 @@
 """Which samples each rank read."""
 
+import statistics
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
 from samestep.analysis.joining import in_turn
-from samestep.recording.events import Census, Draw, Epoch, EpochEnd, Fetch, Input, Order, Skip
+from samestep.recording.events import (
+    Backward,
+    Census,
+    Draw,
+    Epoch,
+    EpochEnd,
+    Fetch,
+    Input,
+    Landmark,
+    Order,
+    Setting,
+    Skip,
+    Windows,
+)
 from samestep.recording.reader import Process
 
 Keyed = TypeVar("Keyed", Input, Draw)
+STREAM_SAMPLER = "_InfiniteConstantSampler"  # what a loader gives an iterable dataset
 
 
 @dataclass(frozen=True)
@@ -26,6 +41,10 @@ class Pass:
     @property
     def samples(self) -> list[str]:
         return [sample for fetch in self.fetches for sample in fetch.samples]
+
+    @property
+    def is_stream(self) -> bool:
+        return self.order is None and (not self.epoch.samplers or STREAM_SAMPLER in self.epoch.samplers)
 
 
 def find_pass(process: Process, key: str) -> Pass | None:
@@ -57,19 +76,67 @@ def model_inputs(process: Process, step: int) -> list[Input]:
 
 
 def is_sliced(ranks: Sequence[Process], key: str) -> bool:
-    """Whether every rank loads the whole global batch and takes its own rows of it."""
+    """Whether every rank loads the whole global batch, and takes its own part of it."""
+    return _keeps_rows(ranks, key) or keeps_stretches(ranks, key)
+
+
+def _shared_batch(ranks: Sequence[Process], key: str) -> Fetch | None:
     firsts = [entry.fetches[0] for entry in passes(ranks, key) if entry.fetches]
-    if len(firsts) < max(2, len(ranks)) or len({fetch.samples for fetch in firsts}) > 1:
+    shared = len(firsts) >= max(2, len(ranks)) and len({fetch.samples for fetch in firsts}) == 1
+    return firsts[0] if shared else None
+
+
+def _keeps_rows(ranks: Sequence[Process], key: str) -> bool:
+    if (batch := _shared_batch(ranks, key)) is None:
         return False
-    rows, size = [first_step_rows(rank) for rank in ranks], len(firsts[0].samples)
+    rows = [first_step_rows(rank) for rank in ranks]
     # A rank may cut its rows again, into micro-batches.
-    return sum(sum(own[:1]) for own in rows) == size or sum(map(sum, rows)) == size
+    return len(batch.samples) in (sum(sum(own[:1]) for own in rows), sum(map(sum, rows)))
+
+
+def keeps_stretches(ranks: Sequence[Process], key: str) -> bool:
+    """Whether the ranks load the same rows and each uses a part of its own, as in context parallelism.
+
+    A random crop is no such part, since it moves from step to step.
+    """
+    if _shared_batch(ranks, key) is None or _keeps_rows(ranks, key):
+        return False
+    by_rank = [rank.of(Windows) for rank in ranks]
+    distinct = [len({windows.parts for windows in step}) == len(ranks) for step in zip(*by_rank)]
+    steady = all(len({(w.shapes, w.parts) for w in own[1:]}) == len({w.shapes for w in own[1:]}) for own in by_rank)
+    return bool(distinct) and all(distinct) and steady
+
+
+def first_inputs(process: Process) -> list[Input]:
+    """What entered a model in the first step, less the trial passes that were made while setting up."""
+    found: list[Input] = []
+    step = next((entry.step for entry in process.of(Input) if entry.to_model), None)
+    trained = fetched = False
+    for event in process.events:
+        if step is None or event.step > step:
+            break
+        setting_up = isinstance(event, Landmark) and event.kind in ("wrap", "optimizer")
+        if not trained and (setting_up or (isinstance(event, Fetch) and not fetched)):
+            found = []
+        trained |= isinstance(event, Backward)
+        fetched |= isinstance(event, Fetch)
+        if isinstance(event, Input) and event.to_model:
+            found.append(event)
+    return found or (model_inputs(process, step) if step else [])
 
 
 def first_step_rows(process: Process) -> list[int]:
     """How many rows the model's first input had in each forward pass of the first step."""
-    first = next((entry for entry in process.of(Input) if entry.to_model), None)
-    return [entry.blob.shape[0] for entry in process.of(Input, first.step) if entry.key == first.key] if first else []
+    inputs = first_inputs(process)
+    return [entry.blob.shape[0] for entry in inputs if entry.key == inputs[0].key]
+
+
+def batches_per_step(process: Process, key: str) -> int:
+    """The usual number of a pass's batches that go into one update."""
+    counts = Counter(fetch.step for fetch in process.of(Fetch) if fetch.key == key)
+    most = max((len(process.of(Backward, step)) for step in counts), default=1)
+    # A loader may fetch ahead, and the last step of an epoch may be short.
+    return max(1, min(most, statistics.median_high(counts.values()) if counts else 1))
 
 
 def repeated_samples(ranks: Sequence[Process], key: str) -> Counter[str]:
@@ -106,7 +173,8 @@ def identities(found: Sequence[Pass]) -> list[list[Hashable]] | None:
         return [[(rank, index) for index in order] for rank, order in enumerate(orders)]
     if all(entry.ended for entry in found):
         return [list(entry.samples) for entry in found]
-    if counted and all(census.complete for census in censuses):
+    # A stream's census is what that rank reads. A dataset behind an endless sampler is the same on all of them.
+    if counted and all(entry.is_stream for entry in found) and all(census.complete for census in censuses):
         return [list(census.samples) for census in censuses]
     return None
 
@@ -115,7 +183,7 @@ def own_epoch(reference: Pass, by_content: bool) -> list[Hashable] | None:
     """What one device would read in an epoch, left to itself."""
     census = reference.census if reference.census and reference.census.complete else None
     if reference.order is None:
-        return list(census.samples) if census else None
+        return list(census.samples) if census and reference.is_stream else None
     order = reference.order.indices.tolist()
     known = census and by_content and all(0 <= index < len(census.samples) for index in order)
     return [census.samples[index] for index in order] if census and known else order
@@ -162,6 +230,9 @@ def side_by_side(
         own[event.step, event.key].append(event)
     for key, by_shard in streams.items():
         lists, ours = list(by_shard.values()), own[key]
+        if key[0] == 1 and len(lists) > 1:  # one rank alone may have made a trial forward pass
+            common = min(map(len, lists))
+            lists, ours = [events[-common:] for events in lists], ours[len(lists[0]) - common :]
         if len(lists) == len(ranks) == 1:
             lists = in_turn(lists[0], len(ours))
         if len(lists) >= max(2, len(ranks)):
@@ -173,3 +244,10 @@ def draws_on_merged_axis(reference: Process, step: int) -> list[Draw]:
     """Draws for, say, two crops of each sample stacked together, whose rows we may have joined in another order."""
     sizes = {size for entry in model_inputs(reference, step)[:1] for size in entry.blob.shape[:1]}
     return [draw for draw in reference.of(Draw, step) if draw.module and not sizes.intersection(draw.blob.shape[:2])]
+
+
+def gpu_seeds_differ(ranks: Sequence[Process]) -> bool:
+    """Whether real GPUs would draw differently on each rank, where virtual ones follow the CPU's generator."""
+    seeds = [[entry.value for entry in rank.of(Setting) if entry.name == "GPU seed"] for rank in ranks]
+    by_cpu = [[entry.value for entry in rank.of(Setting) if entry.name == "seed"] for rank in ranks]
+    return len({tuple(own[-1:]) for own in seeds}) > 1 and len({tuple(own[-1:]) for own in by_cpu}) == 1

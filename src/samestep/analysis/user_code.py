@@ -18,6 +18,14 @@ def read_lines(file: str) -> list[str]:
         return []
 
 
+def _holds(node: ast.AST, line: int) -> bool:
+    return getattr(node, "lineno", line + 1) <= line <= getattr(node, "end_lineno", 0)
+
+
+def _jumps(node: ast.stmt) -> bool:
+    return isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Continue, ast.Break, ast.Return))
+
+
 class UserCode:
     def __init__(self, read: Callable[[str], list[str]] = read_lines) -> None:
         self._lines = cache(read)
@@ -32,6 +40,22 @@ class UserCode:
         except SyntaxError:
             return None
         return body[0] if len(body) == 1 else None
+
+    def branch_before(self, site: Site | None) -> Site | None:
+        """The nearest `if` that decides whether a line runs: it holds the line, or jumps past it."""
+        if site is None:
+            return None
+        try:
+            tree = ast.parse("\n".join(self._lines(site.file)))
+        except (SyntaxError, ValueError):
+            return None
+        lines = []
+        for holder in (node for node in ast.walk(tree) if _holds(node, site.line)):
+            if isinstance(holder, (ast.If, ast.IfExp)) and "__name__" not in ast.unparse(holder.test):
+                lines.append(holder.lineno)
+            if isinstance(holder, (ast.For, ast.While, ast.FunctionDef)):
+                lines += [node.lineno for node in holder.body if node.lineno < site.line and _jumps(node)]
+        return Site(site.file, max(lines)) if lines else None
 
     def assigned_name(self, site: Site | None, default: str) -> str:
         match = re.match(r"\s*([\w.]+)\s*=[^=]", self.line(site))

@@ -12,6 +12,7 @@ import argparse
 
 from samestep import api
 from samestep.cli import output
+from samestep.findings import Report
 from samestep.pipeline.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, DEVICES
 
 
@@ -34,6 +35,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="CAUSE",
         help="accept this cause and look past it; may be repeated",
     )
+    add(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out the tensors whose names match, as in 'ema.*'; may be repeated",
+    )
     add("--device", choices=DEVICES, default="auto", help="auto uses GPUs if there are any, and emulates them if not")
     add(
         "--timeout",
@@ -48,17 +56,24 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    with output.progress() as progress:
-        report = api.check(
-            arguments.command[arguments.command[:1] == ["--"] :],
-            n=arguments.n,
-            steps=arguments.steps,
-            from_step=arguments.from_step,
-            single=arguments.single,
-            allow=[cause for entry in arguments.allow for cause in entry.split(",")],
-            device=arguments.device,
-            timeout=arguments.timeout,
-            keep=arguments.keep,
-            progress=progress,
-        )
+    so_far: list[Report] = []
+    try:
+        with output.progress() as progress:
+            report = api.check(
+                arguments.command[arguments.command[:1] == ["--"] :],
+                n=arguments.n,
+                steps=arguments.steps,
+                from_step=arguments.from_step,
+                single=arguments.single,
+                allow=[cause for entry in arguments.allow for cause in entry.split(",")],
+                ignore=arguments.ignore,
+                device=arguments.device,
+                timeout=arguments.timeout,
+                keep=arguments.keep,
+                progress=progress,
+                on_interrupt=so_far.append,
+            )
+    finally:
+        for unfinished in so_far:  # shown and not saved, so that no program takes it for a whole check
+            output.show(unfinished)
     return output.deliver(report, arguments.json, arguments.html)

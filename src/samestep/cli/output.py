@@ -1,6 +1,7 @@
 """Progress and reports, for every command that has them."""
 
 import argparse
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -12,7 +13,9 @@ from samestep.cli.destinations import destination, write_whole
 from samestep.findings import Report
 from samestep.render.html import as_html
 from samestep.render.json import as_json
-from samestep.render.terminal import styled
+from samestep.render.terminal import harmless, styled
+
+LINE_SECONDS = 10
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
@@ -22,21 +25,31 @@ def add_report_options(parser: argparse.ArgumentParser) -> None:
 
 @contextmanager
 def progress() -> Iterator[Callable[[str], None]]:
-    """A spinner on a terminal; elsewhere, one line for each phase."""
+    """A spinner on a terminal; elsewhere, a line for each phase and now and then. A traceback is printed whole."""
     console = Console(stderr=True, highlight=False)
-    if console.is_terminal:
-        with console.status("starting") as status:
-            yield lambda text: status.update(Text(text))
-        return
     said: set[str] = set()
+    last_line = time.monotonic()
 
     def say(text: str) -> None:
-        for piece in (piece.partition(": step")[0] for piece in text.split("; ")):
-            if piece not in said:
-                said.add(piece)
-                console.print(Text(f"{piece} ..."), soft_wrap=True)
+        nonlocal last_line
+        state, *remarks = text.split("; ")
+        phase = state.partition(": ")[0]
+        lines = [remark for remark in remarks if remark not in said]
+        if state == phase or phase not in said or time.monotonic() - last_line > LINE_SECONDS:
+            lines.insert(0, state)
+            last_line = time.monotonic()
+        said.update([phase, *remarks])
+        for line in lines:
+            console.print(Text(f"{line} ..."), soft_wrap=True)
 
-    yield say
+    def with_tracebacks(update: Callable[[str], None]) -> Callable[[str], None]:
+        return lambda text: console.print(harmless(text.rstrip()), soft_wrap=True) if "\n" in text else update(text)
+
+    if console.is_terminal:
+        with console.status("starting") as status:
+            yield with_tracebacks(lambda text: status.update(Text(text)))
+    else:
+        yield with_tracebacks(say)
 
 
 def show(report: Report) -> None:

@@ -9,12 +9,15 @@ import struct
 import tempfile
 from pathlib import Path
 
+from samestep.launch import downloads
+
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 SYS_MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
 KERNELS_OWN = {"/proc", "/sys", "/dev"}
 READ_ONLY = {"/etc", "/boot", "/snap", "/lost+found"}
 MAX_COPIED_BYTES = 1 << 20
+DOWNLOADS = "downloads"
 
 
 def _call(function: str, *args: object) -> None:
@@ -44,7 +47,7 @@ def enter(scratch: Path, shared: Path) -> None:
             Path("/proc/self", name).write_text(text)
         options = ",userxattr"
     _mount("none", "/", MS_REC | MS_PRIVATE)
-    view = _View(options, [cwd, Path.home(), Path(tempfile.gettempdir())])
+    view = _View(options, [cwd, Path.home(), Path(tempfile.gettempdir())], shared / DOWNLOADS)
     real_shared = os.open(shared, os.O_PATH)
     os.chdir(scratch)  # relative paths keep working once the folders above are covered
     tops = [top for top in Path("/").iterdir() if top.is_dir() and not top.is_symlink() and str(top) not in KERNELS_OWN]
@@ -61,8 +64,15 @@ def enter(scratch: Path, shared: Path) -> None:
         raise OSError(f"no overlay can be mounted on {cwd}")
 
 
+def keep_downloads(scratch: Path, shared: Path) -> None:
+    """Once the run is over. The next view starts with them."""
+    for link in scratch.glob("upper*.real"):
+        downloads.keep(link.with_suffix(""), link.readlink(), shared / DOWNLOADS)
+
+
 class _View:
-    def __init__(self, options: str, written: list[Path]) -> None:
+    def __init__(self, options: str, written: list[Path], kept_downloads: Path) -> None:
+        self._kept_downloads = kept_downloads
         self._options = options
         self._written = [path.resolve() for path in written]
         self._num_layers = 0
@@ -105,6 +115,8 @@ class _View:
         upper, work = Path(f"upper{self._num_layers}"), Path(f"work{self._num_layers}")
         upper.mkdir()
         work.mkdir()
+        upper.with_suffix(".real").symlink_to(real)
+        downloads.restore(self._kept_downloads, real, upper)
         # A user namespace cannot copy up other people's folders, so those above the user's own are made here.
         for path in self._written:
             if path.is_relative_to(real) and path.is_dir():

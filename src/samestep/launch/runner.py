@@ -6,18 +6,19 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from samestep.launch import workcopy
+from samestep.launch import overlay, workcopy
 from samestep.launch.command import Command, search_path
 from samestep.launch.processes import end_descendants
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import reader
-from samestep.recording.events import Update
+from samestep.recording.events import Failure, ThreadFailure, Update
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, PLAN_VARIABLE, WORLD_VARIABLE, Plan, rank_environment
 
 BOOT = Path(__file__).parent.parent / "probes" / "boot"
@@ -48,6 +49,7 @@ class Runner:
         self._timeout = timeout
         self._progress = progress
         self._num_runs = 0
+        self.latest = self.folder  # the folder of the run that was started last
 
     @cached_property
     def has_overlay(self) -> bool:
@@ -55,7 +57,7 @@ class Runner:
             return False
         trial = self.folder / "trial"
         (trial / "view").mkdir(parents=True)
-        keeper = start_keeper(self._job(trial, overlay=True), Path.cwd(), dict(os.environ), trial / "output.log")
+        keeper = start_keeper(self._job(trial, in_overlay=True), Path.cwd(), dict(os.environ), trial / "output.log")
         keeper.wait()
         _remove(trial)
         return keeper.poll() == 0
@@ -68,7 +70,7 @@ class Runner:
 
     def run(self, command: Command, plan: Plan, title: str, timeout: float | None = None) -> Run:
         self._progress(title)
-        folder, cwd = self._new_folder(plan.mode), Path.cwd()
+        folder, cwd = self._new_folder(plan.crash_control or plan.mode), Path.cwd()
         (folder / "view").mkdir()
         argv, environment = command.argv(), _environment(plan, folder)
         plan = replace(plan, folder=str(folder), store=str(self.store), root=str(cwd))
@@ -83,11 +85,21 @@ class Runner:
             processes = {str(rank): {**environment, **rank_environment(rank, size)} for rank in range(size)}
             (folder / "num-processes").write_text(str(size))
 
-        def report(recording: reader.Recording) -> None:
+        shown: set[str] = set()
+
+        def report(recording: reader.Recording, seconds: float) -> None:
             num_steps = min((len(rank.of(Update)) for rank in recording.ranks), default=0)
-            self._progress(
-                "; ".join([f"{title}: step {num_steps}" if num_steps else title, *recording.notes("estimate")])
-            )
+            where = f"step {num_steps}" if num_steps else "starting"
+            self._progress("; ".join([f"{title}: {where}, {seconds:.0f} s", *recording.notes("estimate")]))
+            # A peer that dies in a collective only echoes the first failure.
+            failures: list[Failure | ThreadFailure] = [
+                *recording.everywhere(ThreadFailure),
+                *(f for f in recording.everywhere(Failure) if not f.in_collective),
+            ]
+            for failure in failures:
+                if plan.mode == "record" and not plan.crash_control and failure.traceback not in shown:
+                    shown.add(failure.traceback)
+                    self._progress(failure.traceback)
 
         inherited = {
             name: value
@@ -95,13 +107,16 @@ class Runner:
             if not name.startswith(DROPPED_PREFIXES) and name not in rank_environment(0, 1)
         }
         job = self._job(folder, self.has_overlay, argv=argv, processes=processes)
+        began = time.monotonic()
         keeper = start_keeper(job, cwd, inherited, folder / "output.log")
         try:
-            return supervise(keeper, folder, timeout or self._timeout, report)
+            run = supervise(keeper, folder, timeout or self._timeout, report)
+            return replace(run, seconds=time.monotonic() - began)
         finally:
             end_descendants(keeper.pid)
             keeper.kill()
             keeper.wait()
+            overlay.keep_downloads(folder / "view", self.folder)
             _remove(folder / "view")
 
     def run_helper(self, module: str, *arguments: str) -> reader.Recording:
@@ -115,6 +130,7 @@ class Runner:
 
     def clean_up(self, keep: bool) -> None:
         """Leaves the logs, or everything if asked."""
+        _remove(self.folder / overlay.DOWNLOADS)
         if not keep:
             _remove(self.store)
             for path in self.folder.glob("*/*"):
@@ -126,12 +142,12 @@ class Runner:
 
     def _new_folder(self, name: str) -> Path:
         self._num_runs += 1
-        folder = self.folder / f"{self._num_runs}-{name}"
+        folder = self.latest = self.folder / f"{self._num_runs}-{name}"
         folder.mkdir()
         return folder
 
-    def _job(self, folder: Path, overlay: bool, **more: Any) -> dict[str, Any]:
-        job = {"folder": str(folder), "shared": str(self.folder), "overlay": overlay, "parent": os.getpid()}
+    def _job(self, folder: Path, in_overlay: bool, **more: Any) -> dict[str, Any]:
+        job = {"folder": str(folder), "shared": str(self.folder), "overlay": in_overlay, "parent": os.getpid()}
         return {**job, "processes": {}, **more}
 
 

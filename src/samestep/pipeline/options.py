@@ -32,6 +32,7 @@ class Options:
     device: str = "auto"
     timeout: float = DEFAULT_TIMEOUT
     keep: bool = False
+    ignore: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         if self.ranks is not None and not 2 <= self.ranks <= MAX_RANKS:
@@ -41,6 +42,8 @@ class Options:
                 raise UsageError(f"--{name} must be more than 0, not {value:g}")
         if self.device not in DEVICES:
             raise UsageError(f"--device must be one of {', '.join(DEVICES)}, not {self.device!r}")
+        if not all(self.ignore):
+            raise UsageError("--ignore takes a pattern for tensors' names, such as 'ema.*'")
         for cause in self.allow:
             require_known(cause)
 
@@ -52,18 +55,20 @@ def require_known(cause: str, known: Iterable[str] = CAUSES) -> None:
         raise UsageError(f"there is no cause called {cause!r}; {hint}")
 
 
-def allowed_by_project() -> list[str]:
-    """`allow` under `[tool.samestep]`, in the nearest pyproject.toml at or above the working folder."""
+def project_settings() -> dict[str, list[str]]:
+    """`allow` and `ignore` under `[tool.samestep]`, in the nearest pyproject.toml at or above the working folder."""
     path = next(
         (path for folder in (Path.cwd(), *Path.cwd().parents) if (path := folder / "pyproject.toml").is_file()), None
     )
     if path is None:
-        return []
+        return {}
     try:
         table = tomllib.loads(path.read_text(encoding="utf-8-sig")).get("tool", {}).get("samestep", {})
     except (ValueError, OSError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
-    allow = table.get("allow", [])
-    if set(table) - {"allow"} or not isinstance(allow, list) or not all(isinstance(entry, str) for entry in allow):
-        raise UsageError(f'[tool.samestep] in {path} takes one key, as in allow = ["batch-statistics"]')
-    return allow
+    lists = all(isinstance(value, list) and all(isinstance(e, str) for e in value) for value in table.values())
+    if set(table) - {"allow", "ignore"} or not lists:
+        raise UsageError(
+            f'[tool.samestep] in {path} takes two lists, as in allow = ["batch-statistics"] and ignore = ["ema.*"]'
+        )
+    return table

@@ -3,11 +3,12 @@
 from dataclasses import replace
 from typing import Any
 
-from samestep.analysis import collectives, obstacles, replicas
+from samestep.analysis import collectives, ignoring, obstacles, replicas
+from samestep.launch.command import Command
 from samestep.launch.runner import Runner
 from samestep.launch.supervisor import Run
 from samestep.pipeline.options import Options
-from samestep.recording.events import Backward, End, Skip
+from samestep.recording.events import Backward, End, Guess, Skip
 from samestep.recording.plan import Plan
 from samestep.recording.reader import Recording
 
@@ -18,6 +19,7 @@ class Runs:
     def __init__(self, options: Options, runner: Runner) -> None:
         self.options = options
         self.runner = runner
+        self.tensor_names: list[str] = []  # the ignored ones too
         self._plan = Plan(
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
@@ -31,17 +33,28 @@ class Runs:
 
     def record(self, tame: bool = False) -> Run:
         self._plan = replace(self._plan, tame=tame)
-        run = self.runner.run(self.options.command, self._plan, "recording")
+        run = self._run(self.options.command, self._plan, "recording")
+        if half := run.recording.notes("half"):
+            run = self._in_float32(run, half)
         trouble = run.problem or collectives.first_mismatch(run.recording)
         if trouble and not run.timed_out and run.recording.everywhere(Skip):
             # A script that counts its own batches can crash or hang only because we left some out.
-            plan = replace(self._plan, shorten=False)
-            whole = self.runner.run(
-                self.options.command, plan, "recording whole epochs", min(self.options.timeout, FULL_EPOCH_SECONDS)
-            )
+            plan, seconds = replace(self._plan, shorten=False), min(self.options.timeout, FULL_EPOCH_SECONDS)
+            whole = self._run(self.options.command, plan, "recording whole epochs", seconds)
             run = run if whole.timed_out else whole
         self._recorded = run.recording
         return run
+
+    def _in_float32(self, in_half: Run, types: list[str]) -> Run:
+        """A float16 run was let finish, since its overflows are faults that float32 would hide."""
+        finished = "bfloat16" not in types
+        if not finished or replicas.first_non_finite(in_half.recording) is None:
+            self._plan = replace(self._plan, precision="float32")
+            run = self._run(self.options.command, self._plan, "recording in float32")
+            if not run.crashed:
+                return run
+        self._plan = replace(self._plan, precision="own")
+        return in_half if finished else self._run(self.options.command, self._plan, "recording in half precision")
 
     def restore(self, recording: Recording) -> None:
         """Goes back to the first recording, after a tamed one came to nothing."""
@@ -49,25 +62,39 @@ class Runs:
 
     def first_reference(self, last_step: int) -> Run:
         run = self.reference("replaying on 1 rank", last_step)
+        rewritten = [guess.subject for guess in run.recording.everywhere(Guess) if guess.kind == "batch-size"]
+        if run.crashed and rewritten:
+            run = self._retry(run, "replaying with no variable rewritten", last_step, leave_alone=rewritten)
         if len(self._recorded.ranks) > 1 and not run.recording.everywhere(Backward) and not run.timed_out:
-            visible = {"visible_devices": len(self._recorded.ranks)}
-            second = self.reference("replaying on 1 rank that sees all GPUs", last_step, **visible)
-            if len(second.recording.ranks) == 1 and reached(second, last_step):
-                self.keep_in_reference(**visible)
-                run = second
+            title = "replaying on 1 rank that sees all GPUs"
+            run = self._retry(run, title, last_step, visible_devices=len(self._recorded.ranks))
         if not self.dealt and obstacles.needs_dealing(self._recorded, run.recording):
             self._in_reference["deal"] = True
             run = self.reference("replaying micro-batches on 1 rank", last_step)
         return run
 
+    def _retry(self, failed: Run, title: str, last_step: int, **changes: Any) -> Run:
+        run = self.reference(title, last_step, **changes)
+        if len(run.recording.ranks) != 1 or not reached(run, last_step):
+            return failed
+        self.keep_in_reference(**changes)
+        return run
+
     def reference(self, title: str, last_step: int, **what_if: Any) -> Run:
         plan = self._replay("reference", last_step, {**self._in_reference, **what_if})
-        return self.runner.run(self.options.single or self.options.command, replace(plan, world_size=1), title)
+        return self._run(self.options.single or self.options.command, replace(plan, world_size=1), title)
 
     def rerun(self, title: str, last_step: int, **what_if: Any) -> Run:
-        return self.runner.run(
-            self.options.command, self._replay("rerun", last_step, {**self._in_rerun, **what_if}), title
-        )
+        return self._run(self.options.command, self._replay("rerun", last_step, {**self._in_rerun, **what_if}), title)
+
+    def crash_control(self, level: Any, last_step: int, seconds: float, one_rank: bool) -> Run:
+        """The command with our observers off, as far as the step that it crashed in."""
+        plan = replace(self._plan, crash_control=level, last_step=last_step, tame=False)
+        title = "running it unobserved" if level == "unobserved" else "running it without virtual GPUs"
+        if not one_rank:
+            return self._run(self.options.command, plan, title, seconds)
+        plan = replace(plan, mode="reference", world_size=1, source=str(self._recorded.folder))
+        return self._run(self.options.single or self.options.command, plan, title, seconds)
 
     def keep_in_reference(self, **what_if: Any) -> None:
         self._in_reference.update(what_if)
@@ -77,6 +104,12 @@ class Runs:
 
     def _replay(self, mode: Any, last_step: int, changes: dict[str, Any]) -> Plan:
         return replace(self._plan, mode=mode, source=str(self._recorded.folder), last_step=last_step, **changes)
+
+    def _run(self, command: Command, plan: Plan, title: str, seconds: float | None = None) -> Run:
+        run = self.runner.run(command, plan, title, seconds)
+        if plan.mode == "record" and not plan.crash_control:
+            self.tensor_names = ignoring.tensor_names(run.recording)
+        return replace(run, recording=ignoring.without(run.recording, self.options.ignore))
 
 
 def reached(run: Run, step: int) -> bool:

@@ -41,10 +41,10 @@ class Generators:
         ]
         return hash((random.getstate()[1], np.asarray(keys).tobytes(), position, self._num_made, *made))
 
-    def seed(self, seed: int, made_too: bool = True) -> None:
+    def seed(self, seed: int) -> None:
         random.seed(seed)
         np.random.seed(seed)
-        for rng in self._made if made_too else ():
+        for rng in list(self._made):
             if isinstance(rng, random.Random):
                 rng.seed(seed)
             else:

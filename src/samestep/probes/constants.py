@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from samestep.probes.session import Session
 from samestep.probes.sites import Sites
 
 BATCH_SIZE = re.compile(r"(?!.*(batches|step|accum|norm|idx|index|eval|val|test))(.*batch.*|(.*_)?(bs|bsz|b))$", re.I)
@@ -15,10 +16,19 @@ WORLD_SIZE = re.compile(
     r".*(world.*|n(um)?_?(gpu|proc|process|replica|device|rank)e?s?(_per_node)?|gpus)$|size$|ws$", re.I
 )
 MAX_DEPTH = 3
+NAMES = {"batch-size": BATCH_SIZE, "world-size": WORLD_SIZE}
 
 
-def rewrite(sites: Sites, names: re.Pattern[str], old: int, new: int, extra: Iterable[Any] = ()) -> list[str]:
-    """Sets each of the user's variables and settings whose name matches and whose value is `old`."""
+def may_rewrite(session: Session, kind: str, name: object) -> bool:
+    return isinstance(name, str) and bool(NAMES[kind].match(name)) and name not in session.plan.leave_alone
+
+
+def rewrite(session: Session, kind: str, old: int, new: int, extra: Iterable[Any] = ()) -> list[str]:
+    """Sets each of the user's variables and settings whose value is `old`, if its name suggests that it is a `kind`.
+
+    Each is stated as a guess, so that a difference that follows is put to a control.
+    """
+    sites = session.sites
     changed: list[str] = []
     seen: set[int] = set()
 
@@ -27,9 +37,10 @@ def rewrite(sites: Sites, names: re.Pattern[str], old: int, new: int, extra: Ite
             return
         seen.add(id(namespace))
         for name, value in list(namespace.items()):
-            if type(value) is int and value == old and isinstance(name, str) and names.match(name):
+            if type(value) is int and value == old and may_rewrite(session, kind, name):
                 namespace[name] = new
                 changed.append(name)
+                session.guess(kind, name)
             elif not str(name).startswith("__"):
                 for inner in _settings(sites, value):
                     visit(inner, depth + 1)

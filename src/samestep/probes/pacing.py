@@ -23,6 +23,7 @@ class Pass:
     key: str
     length: int | None = None
     fetched: int = 0
+    skipped: int = 0
     fetched_at_step: int = 0
     batches_per_step: int = 0
     evaluating: bool = False
@@ -94,7 +95,8 @@ class Pacer:
             if not skipped and (count := self._num_to_skip(current, position, len(batches))) is not None:
                 skipped = True
                 if count:
-                    self._session.emit(Skip(self._session.step, current.key, min(count, len(batches) - position)))
+                    current.skipped = min(count, len(batches) - position)
+                    self._session.emit(Skip(self._session.step, current.key, current.skipped))
                 position += count
                 continue
             yield batches[position]

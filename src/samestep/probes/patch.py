@@ -2,10 +2,11 @@
 
 import functools
 import inspect
+import pkgutil
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import ModuleType
+from types import MethodType, ModuleType
 from typing import Any
 
 import wrapt
@@ -70,11 +71,36 @@ def _replace(patch: Patch, if_missing: Callable[[str], None], module: ModuleType
     if isinstance(original, property):
         setattr(owner, name, property(functools.partial(patch.around, original.fget), original.fset))
         return
+    setattr(owner, name, _Patched(original, patch))
 
-    # A function of its own for each patch, named as pickle will look it up.
-    @functools.wraps(original, updated=() if isinstance(original, type) else ("__dict__",))
-    def patched(*args: Any, **kwargs: Any) -> Any:
-        return patch.around(original, *args, **kwargs)
 
-    patched.__module__, patched.__qualname__ = patch.module, patch.name
-    setattr(owner, name, patched)
+def replace_in(kind: type, name: str, around: Callable[..., Any]) -> None:
+    """For a method of a class that is not known until the script defines it."""
+    setattr(kind, name, _Patched(getattr(kind, name), Patch(kind.__module__, f"{kind.__qualname__}.{name}", around)))
+
+
+class _Patched(wrapt.CallableObjectProxy):
+    """Passes for the original: it has its signature, and is found in its place in a set or a dictionary.
+
+    Default devices and tensor subclasses look functions up like that, and Keras reads a layer's signature.
+    """
+
+    def __init__(self, original: Original, patch: Patch) -> None:
+        super().__init__(original)
+        self._self_patch = patch
+        self._self_binds = getattr(original, "_self_binds", hasattr(type(original), "__get__"))
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return self._self_patch.around(self.__wrapped__, *args, **kwargs)
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return MethodType(self, instance) if instance is not None and self._self_binds else self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return pkgutil.resolve_name, (f"{self._self_patch.module}:{self._self_patch.name}",)
+
+    def __copy__(self) -> "_Patched":
+        return self
+
+    def __deepcopy__(self, memo: Any) -> "_Patched":
+        return self

@@ -1,17 +1,33 @@
 """Refuses a check that will not fit, before it fills the disk or the memory."""
 
 import shutil
+from collections.abc import Sequence
 
 import psutil
 
 from samestep.probes.session import Session
+from samestep.recording.sketch import WIDTH
 
 GB = 1e9
+BLOCK_BYTES = 4096  # a stored tensor is a file
+ENTRY_BYTES = 250  # the text beside each sketch
+# How often a step mentions a tensor on each rank and in the reference: before and after, and three forms of gradient.
+ENTRIES, ENTRIES_IF_TRAINED = 2, 5
 
 
-def require_room(session: Session, model: str, size: int, trained: int, copies_in_memory: int) -> None:
-    """`size` is the model's bytes, and `trained` those of them that change at every step."""
-    disk = size + trained * (session.plan.steps + 3)
+def disk_needed(tensors: Sequence[tuple[int, bool]], num_steps: int, num_ranks: int) -> int:
+    """Each tensor is given as its bytes, and whether it changes at every step."""
+    total = 0
+    for size, trained in tensors:
+        stored = -(-size // BLOCK_BYTES) * BLOCK_BYTES
+        described = (min(size, 4 * WIDTH) + ENTRY_BYTES) * (ENTRIES_IF_TRAINED if trained else ENTRIES)
+        total += stored + num_steps * (stored * trained + described * (num_ranks + 1))
+    return total
+
+
+def require_room(session: Session, model: str, tensors: Sequence[tuple[int, bool]], copies_in_memory: int) -> None:
+    trained = sum(size for size, changes in tensors if changes)
+    disk = disk_needed(tensors, session.plan.steps + 3, session.num_devices)
     memory = 3 * trained * copies_in_memory  # gradients and two optimizer moments are still to come
     free_disk, free_memory = shutil.disk_usage(session.store.folder).free, psutil.virtual_memory().available
     if disk > free_disk:

@@ -18,7 +18,7 @@ from typing import Any, Literal, NoReturn
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
 from samestep.probes.source import Source
-from samestep.recording.events import End, Event, Failure, Note, Start
+from samestep.recording.events import End, Event, Failure, Guess, Note, Setting, Start, ThreadFailure
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Plan
 from samestep.recording.store import Store
 from samestep.recording.writer import Writer
@@ -29,10 +29,11 @@ class Session:
         self.plan = plan
         self.folder = Path(plan.folder)
         self.store = Store(Path(plan.store))
-        self.sites = Sites(plan.root)
+        self.sites = Sites(plan.root, began=(self.folder / "plan.json").stat().st_mtime)
         self.step = 1
         self.tower = 0
         self.modules: list[str] = []  # the modules being called, outermost first
+        self.num_backwards = 0  # in this step
         self.in_backward = False
         self.in_optimizer = False
         self.in_collective = False
@@ -100,6 +101,7 @@ class Session:
 
     def next_step(self) -> None:
         self.step += 1
+        self.num_backwards = 0
         self._counts.clear()
         for reset in self.at_step_end:
             reset()
@@ -107,7 +109,7 @@ class Session:
     def emit(self, event: Event) -> None:
         if self._writer is None:
             self._writer = Writer(self.folder)
-        if not self._started and not isinstance(event, (Note, Failure)):
+        if not self._started and not isinstance(event, (Note, Setting, Guess, Failure, ThreadFailure)):
             self.announce(int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
         self._writer.write(event)
 
@@ -130,10 +132,17 @@ class Session:
         system = {"system": platform.platform(), "python": platform.python_version()}
         return Start(self.step, os.getpid(), rank, world_size, {**system, **machine}, backend)
 
-    def note(self, kind: Any, text: str) -> None:
-        if text not in self._notes and not self.muted:
+    def note(self, kind: Any, text: str, even_muted: bool = False) -> None:
+        if text not in self._notes and (even_muted or not self.muted):
             self._notes.add(text)
             self.emit(Note(self.step, kind, text))
+
+    def state(self, name: str, value: object) -> None:
+        self.emit(Setting(self.step, name, str(value)))
+
+    def guess(self, kind: Any, subject: object) -> None:
+        if self.is_reference and not self.count(Guess, kind, subject):
+            self.emit(Guess(self.step, kind, str(subject)))
 
     def refuse(self, reason: str) -> NoReturn:
         self.emit(Note(self.step, "unsupported", reason))
@@ -163,21 +172,28 @@ class Session:
     def _fail(self, error: BaseException) -> None:
         if not self._ended:
             self._ended = True
-            frames = traceback.TracebackException.from_exception(error)
-            frames.stack[:] = [frame for frame in frames.stack if f"samestep{os.sep}probes" not in frame.filename]
-            self.emit(Failure(self.step, "".join(frames.format()), time.time(), self.in_collective))
+            self.emit(Failure(self.step, _as_the_script_saw_it(error), time.time(), self.in_collective))
 
     def watch_for_the_end(self) -> list[Patch]:
         def excepthook(original: Original, kind: type, error: BaseException, trace: Any) -> None:
             self._fail(error)
             original(kind, error, trace)
 
+        def thread_hook(original: Original, death: Any) -> None:
+            if not self._ended and isinstance(death.exc_value, Exception):
+                self.emit(ThreadFailure(self.step, _as_the_script_saw_it(death.exc_value)))
+            original(death)
+
         def run_child(original: Original, *args: Any) -> None:
             self.guarded(original, *args)
             self.finish()  # a forked child skips atexit
 
         atexit.register(self.finish)
-        return [Patch("sys", "excepthook", excepthook), Patch("multiprocessing.process", "BaseProcess.run", run_child)]
+        return [
+            Patch("sys", "excepthook", excepthook),
+            Patch("threading", "excepthook", thread_hook),
+            Patch("multiprocessing.process", "BaseProcess.run", run_child),
+        ]
 
     def guarded(self, function: Original, *args: Any) -> Any:
         """Calls a worker's main function, whose errors never reach sys.excepthook."""
@@ -186,3 +202,10 @@ class Session:
         except Exception as error:
             self._fail(error)
             raise
+
+
+def _as_the_script_saw_it(error: BaseException) -> str:
+    """The traceback without the frames that only passed a call on. If we raised the error, our line stays."""
+    frames = traceback.TracebackException.from_exception(error)
+    frames.stack[:-1] = [frame for frame in frames.stack[:-1] if f"samestep{os.sep}probes" not in frame.filename]
+    return "".join(frames.format())

@@ -6,17 +6,19 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep.analysis.joining import Shape, line_up
+from samestep.analysis.samples import first_step_rows
 from samestep.recording import reader
-from samestep.recording.events import Backward, Completed, Draw, EpochEnd, Fetch, Input, Loader, Normalise, State, Value
+from samestep.recording.events import Backward, Completed, Draw, Fetch, Input, Loader, Normalise, Skip, State, Value
 from samestep.recording.plan import Plan
 
+T = TypeVar("T")
 Keyed = TypeVar("Keyed", Input, Draw, Normalise)
 
 
 class Source:
     def __init__(self, plan: Plan, rank: int | None) -> None:
         """`rank` is the one rank to repeat, or None to stand for all of them."""
-        self._deal = plan.deal
+        self._plan = plan
         self._rerun = rank is not None
         self.all_ranks = reader.read(Path(plan.source)).ranks
         self.ranks = self.all_ranks if rank is None else [self.all_ranks[rank]]
@@ -35,8 +37,13 @@ class Source:
         if self._rerun:
             return by_shard.get((0, tower), [])[index : index + 1]
         streams = list(by_shard.values())
-        if not self._deal or not streams:
-            return line_up(streams, index, own, shape)
+        if not self._plan.deal or not streams:
+            if step == self._plan.from_step and len(streams) > 1:
+                # One rank alone may have made a trial forward pass, and the reference does what the first rank does.
+                common = min(map(len, streams))
+                index -= len(streams[0]) - common
+                streams = [stream[-common:] for stream in streams]
+            return self.arranged(line_up(streams, index, own, shape)) if index >= 0 else []
         per_micro_batch = max(1, len(streams[0]) // max(1, self.num_backwards(step)))
         turn, within = divmod(index, per_micro_batch)
         micro_batch, shard = divmod(turn, len(streams))
@@ -44,7 +51,14 @@ class Source:
 
     def on_each_rank(self, kind: type[Keyed], step: int, key: str, index: int) -> list[Keyed]:
         """The `index`-th event with this key in this step, from every rank that has one."""
-        return [stream[index] for stream in self._streams.get((kind, step, key), {}).values() if index < len(stream)]
+        streams = self._streams.get((kind, step, key), {}).values()
+        return self.arranged([stream[index] for stream in streams if index < len(stream)])
+
+    def arranged(self, by_shard: list[T]) -> list[T]:
+        """The shards in the order that they are joined in."""
+        if self._plan.first_shard:
+            return by_shard[:1]
+        return by_shard[::-1] if self._plan.reverse else by_shard
 
     def num_backwards(self, step: int) -> int:
         return len(self.ranks[0].of(Backward, step))
@@ -55,20 +69,25 @@ class Source:
         return {abs(value) for checksum in checksums for value in checksum.tolist()}
 
     def values(self, step: int, moment: str, model: str) -> list[dict[str, Value]]:
-        states = (state for process in self.ranks for state in process.of(State, step))
-        return [state.values for state in states if (state.moment, state.model) == (moment, model)]
+        found = []
+        for process in self.ranks:
+            states = [state for state in process.of(State, step) if (state.moment, state.model) == (moment, model)]
+            found += [state.values for state in states[-1:]]
+        return found
 
     def fetches(self, key: str, everyone: bool = False) -> list[list[Fetch]]:
         ranks = self.all_ranks if everyone else self.ranks
         return [[fetch for fetch in process.of(Fetch) if fetch.key == key] for process in ranks]
 
-    def ended(self, key: str) -> bool:
-        return any(end.key == key for process in self.ranks for end in process.of(EpochEnd))
+    def num_skipped(self, key: str) -> int:
+        """The batches that were left out of a pass, as the replay counts them."""
+        skipped = sum(skip.num_batches or 0 for skip in self.ranks[0].of(Skip) if skip.key == key)
+        return skipped * (len(self.ranks) if self._plan.deal else 1)
 
     def num_batches(self, own: Loader, ordinal: int) -> int | None:
         """The length that the ranks' counterpart of a loader had. `ordinal` counts loaders made on its line."""
         theirs = self.ranks[0].of(Loader)
-        same_line = [loader for loader in theirs if loader.site == own.site]
+        same_line = [loader for loader in theirs if str(loader.site) == str(own.site)]
         same_data = [
             loader
             for loader in same_line or theirs
@@ -84,6 +103,6 @@ class Source:
             sizes = [
                 len(fetch.samples) for fetch in process.of(Fetch) if fetch.stored and fetch.key in self.training_passes
             ]
-            sizes += [entry.blob.shape[0] for entry in process.of(Input) if entry.to_model]
+            sizes += first_step_rows(process)
             found += sizes[:1]
         return found

@@ -19,7 +19,8 @@ def encode(event: events.Event, append: Callable[[bytes], int]) -> str:
         if value is None or isinstance(value, (str, int, float)):
             return value
         if isinstance(value, events.Site):
-            return {"@": "Site", "file": value.file, "line": value.line}
+            library = {"library": value.library} if value.library else {}
+            return {"@": "Site", "file": value.file, "line": value.line, **library}
         if isinstance(value, np.ndarray):
             return {"@": "array", "offset": append(value.tobytes()), "size": value.size, "dtype": value.dtype.str}
         if isinstance(value, (tuple, list)):
@@ -40,7 +41,8 @@ def decode(line: bytes, read: Callable[[int, int], bytes]) -> events.Event:
     def revive(fields: dict[str, Any]) -> Any:
         kind = fields.pop("@")
         if kind == "Site":
-            return events.Site(**fields)
+            library = fields.get("library")
+            return events.Site(fields["file"], fields["line"], library and events.LibraryLine(*library))
         if kind == "array":
             dtype = np.dtype(fields["dtype"])
             return np.frombuffer(read(fields["offset"], fields["size"] * dtype.itemsize), dtype)

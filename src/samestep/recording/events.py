@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 FLOAT32_EPSILON = 2.0**-23
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 MODEL = "Model"  # the name of the one model, where the probes do not tell several apart
@@ -15,17 +15,28 @@ MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 
 Sketches = dict[str, np.ndarray]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
-Match = Literal["", "equal", "substituted", "differs"]
+# `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
+Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
+EMULATED = "GPUs were emulated on the CPU"
 
 
-class Site(NamedTuple):
-    """A line of the user's code."""
-
+class LibraryLine(NamedTuple):
+    package: str  # with its version
     file: str
     line: int
 
+
+class Site(NamedTuple):
+    """A line of the user's code, and the line of a library that it led to. `file` is empty if only a library ran."""
+
+    file: str
+    line: int
+    library: LibraryLine | None = None
+
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}"
+        if self.file or self.library is None:
+            return f"{self.file}:{self.line}"
+        return f"{self.library.file.rpartition('-packages/')[2]}:{self.library.line}"
 
 
 @dataclass(frozen=True)
@@ -46,6 +57,7 @@ class Value:
     kind: Literal["parameter", "frozen", "buffer", "running-statistic", "gradient"]
     sharded: bool = False
     written_at: Site | None = None
+    written_outside: bool = False  # last written outside any model's forward pass
 
 
 @dataclass(frozen=True)
@@ -66,8 +78,27 @@ class Start(Event):
 
 @dataclass(frozen=True)
 class Note(Event):
-    kind: Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened"]
+    kind: Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "half"]
     text: str
+
+
+@dataclass(frozen=True)
+class Setting(Event):
+    """An option of a library's that advice may depend on. One that the installed version lacks is never stated."""
+
+    name: str
+    value: str
+
+
+@dataclass(frozen=True)
+class Guess(Event):
+    """The reference did something that one device may not have done.
+
+    It rewrote a variable, for this and all later steps, or it joined the shards' inputs or draws.
+    """
+
+    kind: Literal["batch-size", "world-size", "input", "draw"]
+    subject: str  # the variable's name, or the line
 
 
 @dataclass(frozen=True)
@@ -82,13 +113,15 @@ class Landmark(Event):
 class State(Event):
     """A model's tensors when first called with gradients (train) or without (eval), or after the update.
 
-    In a replay these are the run's own values, just before the recorded ones replace them.
+    In a replay these are the run's own values, just before the recorded ones replace them. A later State of the
+    same step and moment replaces an earlier one, which was taken at a trial forward pass.
     """
 
     moment: Literal["train", "eval", "updated"]
     model: str
     values: dict[str, Value]
     site: Site | None = None
+    unread: tuple[str, ...] = ()  # after the update: those that no forward pass of the step read as it found them
 
 
 @dataclass(frozen=True)
@@ -110,6 +143,9 @@ class Epoch(Event):
     shuffled: bool
     sites: tuple[Site, ...]
     batched: bool = True  # if not, the dataset makes whole batches, and each counts as one sample
+    samplers: tuple[str, ...] = ()  # the classes of the sampler and of those that it wraps, outermost first
+    dataset_type: str = ""
+    sampler_epoch: int | None = None  # what the sampler's set_epoch was last given, if it has one
 
 
 @dataclass(frozen=True)
@@ -119,6 +155,14 @@ class Order(Event):
     key: str
     indices: np.ndarray
     num_batches: int
+
+
+@dataclass(frozen=True)
+class OrderStart(Event):
+    """The first indices that the reference's own sampler gives, where it has no end."""
+
+    key: str
+    indices: np.ndarray
 
 
 @dataclass(frozen=True)
@@ -173,6 +217,40 @@ class Input(Event):
     statistic: Site | None = None
     match: Match = ""
     padded: bool = False
+    cut_at: Site | None = None  # the line that took it out of a loader's batch
+
+
+@dataclass(frozen=True)
+class Windows(Event):
+    """Digests of which parts of its loader's batches a step used, and of those batches' shapes."""
+
+    parts: str
+    shapes: str
+
+
+@dataclass(frozen=True)
+class WrapperCall(Event):
+    """A forward pass with gradients goes through DistributedDataParallel."""
+
+    site: Site | None
+    syncs: bool
+
+
+@dataclass(frozen=True)
+class ModuleCall(Event):
+    """Gives a number to a line's call of a module, or of backward, when it is first made."""
+
+    number: int
+    module: str
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class Scaling(Event):
+    """A single number that carries gradients, such as the loss, is multiplied or divided by one that does not."""
+
+    site: Site | None
+    factor: float
 
 
 @dataclass(frozen=True)
@@ -201,6 +279,7 @@ class Normalise(Event):
     rows: int
     sites: tuple[Site, ...]
     tower: int = 0
+    is_layer: bool = True  # if not, the function was called by code that converting the layers would not reach
 
 
 @dataclass(frozen=True)
@@ -209,11 +288,12 @@ class Backward(Event):
     site: Site | None
     tower: int = 0
     op: int | None = None
+    in_forward: bool = False  # it runs inside a model's forward pass
 
 
 @dataclass(frozen=True)
 class Update(Event):
-    """An optimizer step, just before it is applied.
+    """An optimizer step that has finished, with the gradients that it was given.
 
     `parts` are what single backward passes added to the gradient, before any reduction. `copies` are the same
     for models that no optimizer holds. `stale` names gradients that still held an earlier step's values.
@@ -233,6 +313,10 @@ class Update(Event):
     clear_site: Site | None = None
     epsilon: float = FLOAT32_EPSILON
     skipped: bool = False
+    loss_scale: float = 1.0
+    scale_sites: tuple[Site, ...] = ()  # where the loss scale was loaded, and used
+    reduces: bool = False  # the optimizer itself reduces the gradients over the ranks
+    draws: bool = False  # it draws random numbers
 
 
 @dataclass(frozen=True)
@@ -252,6 +336,9 @@ class Collective(Event):
     digest: str = ""
     drops_gradient: bool = False
     magnitude: float = 0.0  # the norm of what it sends, where the checksum is too short to tell
+    path: tuple[int, ...] = ()  # the ModuleCalls of this step since its previous collective
+    in_backward: bool = False
+    equal_sizes: bool = False  # a gather of the kind that takes as many values from every rank
 
 
 @dataclass(frozen=True)
@@ -350,6 +437,13 @@ class Failure(Event):
     traceback: str
     time: float
     in_collective: bool = False
+
+
+@dataclass(frozen=True)
+class ThreadFailure(Event):
+    """A thread died. The process goes on, and may wait for it for ever."""
+
+    traceback: str
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,10 @@ class Plan:
     last_step: int | None = None
     shorten: bool = True  # skip the middle of long epochs and evaluations
     writable: str = ""  # if set, Python may write only below this folder
+    # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
+    precision: Literal["ask", "float32", "own"] = "ask"
+    # To learn whose a crash is. unobserved: only what lets the script run here. plain: no virtual GPUs either.
+    crash_control: Literal["", "unobserved", "plain"] = ""
 
     # How the reference is fed.
     deal: bool = False  # the ranks' micro-batches one by one, instead of joined
@@ -32,12 +36,22 @@ class Plan:
     own_length: bool = False  # len(loader) is left as it is
     tame: bool = False  # randomness that cannot be replayed is made equal on all ranks
 
+    row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
+
+    # Controls for the reference's guesses.
+    leave_alone: list[str] = field(default_factory=list)  # variables that are not rewritten
+    reverse: bool = False  # the shards are joined last first
+    first_shard: bool = False  # the first shard alone, so that nothing is joined
+
     # What-ifs.
+    gradient_factor: float = 1.0  # on each backward pass, so small that no clipping limit binds
+    hand_over: bool = False  # the reference is given the ranks' misaligned rows
     nudge: int = 0  # weights move by one part in 2^16; the value seeds the directions, and its sign flips them
     shard_statistics: bool = False  # the reference normalises each rank's rows apart
     pad_globally: bool = False  # each rank gets its rows of the jointly collated batch
     gather_gradients: bool = False  # all_gather carries gradients back
     graft: dict[str, str] = field(default_factory=dict)  # op key -> stored output that replaces the op's own
+    graft_rows: bool = False  # each rank takes its own rows of those outputs
     trace_step: int | None = None
     suspect: str = ""  # key of an op whose operands are stored
 

@@ -1,5 +1,6 @@
 """Tensors and pickled samples, each stored once under its digest."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +15,11 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
 
 def digest(data: bytes | np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else raw_bytes(data).data)
+
+
+def sample_digest(fields: Iterable[str]) -> str:
+    """From the digests of a sample's fields."""
+    return digest("".join(fields).encode())[:16]
 
 
 def describe(array: np.ndarray, dtype: str | None = None) -> Blob:

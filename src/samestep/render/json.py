@@ -19,10 +19,11 @@ def from_json(text: str) -> Report:
         return float(value) if isinstance(value, str) else value
 
     def finding(fields: dict[str, Any]) -> Finding:
-        locations = tuple(Location(**place) for place in fields["locations"])
-        return Finding(
-            **{**_frozen(fields), "locations": locations, "fix": fields["fix"] and Fix(**_frozen(fields["fix"]))}
-        )
+        places = {
+            name: tuple(Location(**place) for place in fields.get(name, ()))
+            for name in ("locations", "library_locations")
+        }
+        return Finding(**{**_frozen(fields), **places, "fix": fields["fix"] and Fix(**_frozen(fields["fix"]))})
 
     fields = json.loads(text)
     if (schema := fields.pop("schema")) > SCHEMA:

@@ -10,6 +10,7 @@ from samestep.render.plot import Plot, plot
 COLOURS = {"error": "bold red", "warning": "bold yellow", "note": "bold cyan"}
 VERDICT_COLOURS = {"same": "bold green", "different": "bold red", "inconclusive": "bold yellow"}
 GUTTER = "bold blue"
+MAX_NAMES = 12
 MAX_CHARTS, CHART_WIDTH, CHART_HEIGHT = 2, 64, 9
 GOOD, LAST = (".", "blue"), ("*", "red")
 CONTROL = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]|[\x00-\x08\x0b-\x1f\x7f-\x9f]")
@@ -38,6 +39,7 @@ def styled(report: Report) -> Text:
     lists = (
         ("in order", report.checked, ", "),
         ("not checked", report.not_checked, "; "),
+        ("ignored", _abridged(report.ignored), ", "),
         ("altered", report.altered, "; "),
         ("more devices change", report.changes, ", "),
     )
@@ -48,6 +50,15 @@ def styled(report: Report) -> Text:
     return Text("\n\n").join(Text("\n").join(block) for block in blocks if block)
 
 
+def harmless(text: str) -> Text:
+    return _line(text)
+
+
+def _abridged(names: tuple[str, ...]) -> tuple[str, ...]:
+    rest = len(names) - MAX_NAMES
+    return (*names[:MAX_NAMES], f"and {rest} more, which --json lists") if rest > 1 else names
+
+
 def _line(*pieces: str | tuple[str, str]) -> Text:
     """Users' text is never markup, and cannot move the cursor."""
     pairs = [(piece, "") if isinstance(piece, str) else piece for piece in pieces]
@@ -56,19 +67,23 @@ def _line(*pieces: str | tuple[str, str]) -> Text:
 
 def _finding(finding: Finding) -> list[Text]:
     colour = COLOURS[finding.severity]
-    width = max((len(str(place.line)) for place in finding.locations), default=1)
+    shown = (*finding.library_locations[:1], *finding.locations, *finding.library_locations[1:])
+    width = max((len(str(place.line)) for place in shown), default=1)
     pad = " " * width
     label = "allowed" if finding.allowed else finding.severity
     lines = [_line((f"{label}[{finding.cause}]", colour), (f": {finding.message}", "bold"))]
     step = f" (step {finding.step})" if finding.step else ""
-    for file in dict.fromkeys(place.file for place in finding.locations):
-        places = [place for place in finding.locations if place.file == file]
-        lines += [_line((f"{pad}--> ", GUTTER), f"{file}:{places[0].line}{step}"), _line((f"{pad} |", GUTTER))]
+    for file in dict.fromkeys(place.file for place in shown):
+        places = [place for place in shown if place.file == file]
+        where = f"{file}:{places[0].line}"
+        if places[0].package:
+            where = f"{where.rpartition('-packages/')[2]} in {places[0].package}"
+        lines += [_line((f"{pad}--> ", GUTTER), f"{where}{step}"), _line((f"{pad} |", GUTTER))]
         previous, step = None, ""
         for place in sorted(places, key=lambda place: place.line):
             if previous and place.line > previous + 1:
                 lines.append(_line(("...", GUTTER)))
-            lines += _source(place, width, ("^", colour) if place is finding.locations[0] else ("-", GUTTER))
+            lines += _source(place, width, ("^", colour) if place is shown[0] else ("-", GUTTER))
             previous = place.line
         lines.append(_line((f"{pad} |", GUTTER)))
     lines += [_line((f"{pad} = ", GUTTER), ("note", "bold"), f": {note}") for note in finding.notes]

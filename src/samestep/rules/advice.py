@@ -1,24 +1,84 @@
 """Fixes in the terms of the library that the script uses. A rule's own help is for plain PyTorch, or for any script."""
 
-from collections.abc import Collection
+from collections.abc import Callable
 
+from samestep.analysis import samples
+from samestep.analysis.evidence import Evidence
+from samestep.findings import Finding
+from samestep.recording.events import Normalise
+
+# A text, or a function that looks at what the script does first. An empty result leaves the rule's own help.
+Advice = str | Callable[[Evidence, Finding], str]
 ALL_REDUCE = 'tf.distribute.get_replica_context().all_reduce("SUM", ...)'
+OWN_LOSS = "sum the loss over the tokens or samples, and divide it by num_items_in_batch"
+
+
+def _trainer_weighting(evidence: Evidence, finding: Finding) -> str:
+    averages = evidence.setting("average_tokens_across_devices")
+    if averages is None:
+        return (
+            "this version of transformers cannot count tokens across devices. Upgrade to 4.47 or later, "
+            "and set average_tokens_across_devices=True"
+        )
+    own_loss = f"the model's loss does not use the Trainer's count. Give the Trainer a compute_loss_func: {OWN_LOSS}"
+    if averages == "True":
+        return own_loss
+    if evidence.setting("model_accepts_loss_kwargs") == "False":
+        return f"set average_tokens_across_devices=True. Also, {own_loss}"
+    return "set average_tokens_across_devices=True, and let the loss use num_items_in_batch"
+
+
+def _trainer_scale(evidence: Evidence, finding: Finding) -> str:
+    by_trainer = any(
+        place.package.startswith("transformers ") and "multiplies" in place.label for place in finding.locations
+    )
+    if not by_trainer or evidence.setting("model_accepts_loss_kwargs") != "True":
+        return ""
+    return (
+        "the model's forward takes **kwargs, so the Trainer assumes that its loss is divided by num_items_in_batch, "
+        f"the count of all ranks. Set model.accepts_loss_kwargs = False before making the Trainer, or {OWN_LOSS}"
+    )
+
+
+def _lightning_statistics(evidence: Evidence, finding: Finding) -> str:
+    layers = {layer.module for layer in evidence.first.of(Normalise) if layer.is_layer}
+    if not layers.intersection(finding.subjects):
+        return "take the statistic over all_gather(values, sync_grads=True), a method of the module and of Fabric"
+    return "pass sync_batchnorm=True to the Trainer" if evidence.setting("sync_batchnorm") == "False" else ""
+
+
+def _lightning_sharding(evidence: Evidence, finding: Finding) -> str:
+    if any(entry.is_stream for entry in samples.first_epoch(evidence.ranks.ranks)):
+        return "an IterableDataset must split itself by the global rank"
+    return "leave use_distributed_sampler on" if evidence.setting("use_distributed_sampler") == "False" else ""
+
+
+def _accelerate_sharding(evidence: Evidence, finding: Finding) -> str:
+    found = samples.first_epoch(evidence.ranks.ranks)
+    if not found or {"BatchSamplerShard", "IterableDatasetShard"} & {
+        *found[0].epoch.samplers,
+        found[0].epoch.dataset_type,
+    }:
+        return ""
+    return "pass the loader through accelerator.prepare(), and iterate over what it returns"
+
+
 # By library, as the probes name it, and cause. The first library that the script uses and that has an entry decides.
-ADVICE = {
+ADVICE: dict[str, dict[str, Advice]] = {
     "trainer": {
-        "loss-weighting": "set average_tokens_across_devices=True, and let the loss use num_items_in_batch",
+        "data-duplicated": "",
+        "gradient-scale": _trainer_scale,
+        "loss-weighting": _trainer_weighting,
         "rng-shared": "call set_seed(seed + args.process_index) after building the Trainer",
     },
     "lightning": {
-        "batch-statistics": "for BatchNorm, pass sync_batchnorm=True to the Trainer; take any other statistic over "
-        "self.all_gather(values, sync_grads=True)",
-        "data-duplicated": "leave use_distributed_sampler on; an IterableDataset must split itself by "
-        "trainer.global_rank",
+        "batch-statistics": _lightning_statistics,
+        "data-duplicated": _lightning_sharding,
         "loss-weighting": "sum the loss, and scale it by world_size / "
         'self.trainer.strategy.reduce(count, reduce_op="sum")',
     },
     "accelerate": {
-        "data-duplicated": "pass the loader through accelerator.prepare(), and iterate over what it returns",
+        "data-duplicated": _accelerate_sharding,
         "loss-weighting": 'sum the loss, and scale it by accelerator.num_processes / accelerator.reduce(count, "sum")',
         "rng-shared": "call set_seed(seed, device_specific=True)",
     },
@@ -67,5 +127,9 @@ ADVICE = {
 }
 
 
-def for_libraries(libraries: Collection[str], cause: str) -> str:
-    return next((texts[cause] for library, texts in ADVICE.items() if library in libraries and cause in texts), "")
+def for_libraries(evidence: Evidence, finding: Finding) -> str:
+    for library, by_cause in ADVICE.items():
+        if library in evidence.libraries and finding.cause in by_cause:
+            advice = by_cause[finding.cause]
+            return advice if isinstance(advice, str) else advice(evidence, finding)
+    return ""

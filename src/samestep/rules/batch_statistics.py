@@ -4,14 +4,18 @@ import ast
 import math
 from collections.abc import Iterator
 
-from samestep.analysis import fit, samples
+from samestep.analysis import samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, Fix, at
 from samestep.recording.events import Input, Normalise, Op, Read, Site
-from samestep.rules.phrases import gap_note, per_shard, proof, some, subjects
+from samestep.rules.phrases import gap_note, outcome, per_shard, proof, some, subjects
 
-GLOBAL = "all_reduce the sums and the count, and compute the statistic from those"
+GLOBAL = (
+    "all_reduce the sums and the count, and compute the statistic from those. "
+    "If they carry gradients, use torch.distributed.nn.functional.all_reduce"
+)
+LABELS = ("is not synchronised", "uses the shard's mean and variance")
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -26,10 +30,18 @@ def _layers(evidence: Evidence) -> Iterator[Finding]:
     names, first = list(dict.fromkeys(layer.module for layer in layers)), layers[0]
     own = next((layer.rows for layer in evidence.one.of(Normalise) if layer.key == first.key), 0) if evidence.one else 0
     wrap = evidence.landmark("wrap")
+    by_function = [layer for layer in layers if not layer.is_layer]
+    convertible = evidence.world_size > 1 and len(by_function) < len(layers)
     default = "convert the model with nn.SyncBatchNorm.convert_sync_batchnorm before wrapping it, or use GroupNorm"
     in_one_process = (
         "use a norm that does not mix samples, such as GroupNorm, or one process a device with synchronised BatchNorm"
     )
+    by_hand = (
+        f"batch_norm is called directly at {by_function[0].sites[-1]}, where no layer can be converted: {GLOBAL}"
+        if by_function and by_function[0].sites
+        else ""
+    )
+    advice = "; ".join(filter(None, (default if convertible else "", by_hand)))
     yield Finding(
         "batch-statistics",
         f"{some(names)} normalise{'s' if len(names) == 1 else ''} over {first.rows} samples, "
@@ -37,16 +49,16 @@ def _layers(evidence: Evidence) -> Iterator[Finding]:
         step=what_if.step,
         ranks=tuple(range(evidence.world_size)),
         subjects=subjects(names),
-        locations=at(*zip(first.sites, ("is not synchronised", "uses the shard's mean and variance")), (wrap, "")),
-        notes=(proof("normalising each shard apart in the 1-rank run too", what_if.before, what_if.after),),
-        help=default if evidence.world_size > 1 else in_one_process,
-        fix=_convert_first(evidence, wrap) if evidence.world_size > 1 else None,
-        confirmed=what_if.closed or all(fit.reweigh(gap) for gap in evidence.gaps[:1]),
+        locations=at(*zip(first.sites, LABELS[-len(first.sites) :]), (wrap if convertible else None, "")),
+        notes=(outcome("normalising each shard apart in the 1-rank run too", what_if, evidence.is_settled),),
+        help=advice if evidence.world_size > 1 else in_one_process,
+        fix=_convert_first(evidence, wrap) if convertible else None,
+        confirmed=what_if.closed or evidence.is_settled,
     )
 
 
 def _convert_first(evidence: Evidence, wrap: Site | None) -> Fix | None:
-    statement = evidence.code.statement(wrap)
+    statement = evidence.code.statement(wrap) if wrap and not wrap.library else None
     call = statement.value if isinstance(statement, ast.Assign) else None
     if (
         not statement
@@ -113,6 +125,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
 def _reads_a_statistic(evidence: Evidence, op: Op) -> bool:
     """A statistic taken with .item() leaves the tensors, and comes back as a plain number."""
     reads = [
-        tuple(read.values for read in rank.of(Read, op.step) if read.site == op.site) for rank in evidence.ranks.ranks
+        tuple(read.values for read in rank.of(Read, op.step) if str(read.site) == str(op.site))
+        for rank in evidence.ranks.ranks
     ]
     return len(set(reads)) > 1

@@ -2,10 +2,10 @@
 
 from collections.abc import Iterator
 
-from samestep.analysis import collectives, samples
+from samestep.analysis import branches, collectives, samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
-from samestep.recording.events import Collective
+from samestep.recording.events import Collective, Site
 from samestep.rules.phrases import per_shard, rank_list, subjects
 
 
@@ -27,13 +27,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         step=mismatch.step,
         ranks=tuple(blamed),
         subjects=subjects([*(call.subject for call in present.values()), *(call.kind for call in present.values())]),
-        locations=at(
-            *(
-                (present[rank].site, f"rank {rank}: {_describe(present[rank])}")
-                for rank in [*blamed, *present]
-                if rank in present
-            )
-        ),
+        locations=at(*_places(evidence, mismatch, blamed)),
         notes=(
             "the sizes match, so nothing hangs: different tensors are averaged with each other"
             if silent and any(call.subject for call in present.values())
@@ -44,6 +38,23 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         if _epoch_lengths(evidence)
         else "make every rank issue the same collectives in the same order, whatever its own data or rank",
     )
+
+
+def _places(evidence: Evidence, mismatch: collectives.Mismatch, blamed: list[int]) -> list[tuple[Site | None, str]]:
+    """Where the ranks' ways parted, and the calls that they made. A backward pass is never the cause, so it is last."""
+    calls = [(rank, call) for rank in [*blamed, *mismatch.calls] if (call := mismatch.calls[rank])]
+    own = [(call.site, f"rank {rank}: {_describe(call)}") for rank, call in calls if not call.in_backward]
+    late = [(call.site, f"rank {rank}: {_describe(call)}") for rank, call in calls if call.in_backward]
+    if _epoch_lengths(evidence):
+        epoch = samples.first_epoch(evidence.ranks.ranks)[0].epoch
+        loop = [(site, "ends sooner on some ranks") for site in epoch.sites[-1:]]
+        return [*own[:1], *loop, *late[:1], *own[1:], *((site, "") for site in epoch.sites)]
+    skipped = branches.skipped_call(evidence.ranks, mismatch, blamed[0], evidence.code)
+    if skipped is None:
+        return own + late
+    made = (skipped.site, f"rank {skipped.made_by} calls {skipped.what} here, and rank {skipped.skipped_by} does not")
+    branch = (skipped.branch, "is not decided alike on all ranks")
+    return [made, branch, *own, *late]
 
 
 def _describe(call: Collective) -> str:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 
 from samestep.analysis import fit
 from samestep.analysis.evidence import Evidence
@@ -9,7 +10,7 @@ from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
 from samestep.recording.events import Backward, Collective, Op, Update
 from samestep.recording.reader import Process
-from samestep.rules.phrases import gap_note, proof, some, subjects
+from samestep.rules.phrases import gap_note, outcome, proof, some, subjects
 
 GATHER_HELP = "gather with torch.distributed.nn.functional.all_gather, which carries gradients back to every rank"
 COUPLING = (
@@ -31,8 +32,15 @@ COUPLING = (
 def check(evidence: Evidence) -> Iterator[Finding]:
     what_if = evidence.what_ifs.get("gather_gradients")
     if what_if and what_if.mattered:
-        note = proof("letting the gather carry gradients", what_if.before, what_if.after)
-        yield _dropped(evidence, what_if.step, what_if.names, note, what_if.closed)
+        remedy, advice = "letting the gather carry gradients", GATHER_HELP
+        if what_if.factor != 1:
+            remedy += f", and dividing by {what_if.factor:.4g},"
+            advice += (
+                f". Then divide the loss by {what_if.factor:.4g}, which no longer has lost gradients to make up for"
+            )
+        note = outcome(remedy, what_if, evidence.is_settled)
+        finding = _dropped(evidence, what_if.step, what_if.names, note, what_if.closed or evidence.is_settled)
+        yield replace(finding, help=advice)
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
@@ -81,7 +89,9 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
 
 def _gathers(evidence: Evidence, step: int) -> list[Collective]:
     if any(value.sharded for update in evidence.first.of(Update, step) for value in update.gradients.values()):
-        return [call for call in evidence.first.of(Collective, step) if call.drops_gradient]
+        return [
+            call for call in evidence.first.of(Collective, step) if call.drops_gradient and call.kind == "all_gather"
+        ]
     calls = evidence.first.of(Collective, step)
     return [call for call in calls if call.kind == "all_gather" and "float" in call.dtype and call.size > 1]
 

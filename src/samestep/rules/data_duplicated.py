@@ -1,12 +1,12 @@
 """Ranks read the same samples."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Hashable, Iterator
 
 from samestep.analysis import samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, Severity, at
-from samestep.recording.events import Draw, Input
+from samestep.recording.events import Draw, Input, OrderStart
 from samestep.rules.phrases import rank_list
 
 
@@ -29,16 +29,17 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         message = f"the ranks read {cover.num_read} samples an epoch, of which {surplus} are repeats"
         if surplus < max(cover.global_batch, len(ranks)) and 2 * surplus < cover.num_read:
             severity, message = "note", f"the sampler pads each epoch with {surplus} repeated sample(s)"
-    elif cover is None and (shared := _overlap(found)):
+    elif cover is None and (shared := _overlap(found)) and not _one_device_repeats(evidence, found, shared):
         message = f"{shared} of the first {len(found[0].samples)} samples on rank 0 are read by another rank too"
     else:
         return
-    stream = found[0].order is None
-    default = (
-        "split the stream by rank as well as by worker"
-        if stream
-        else "give the loader a DistributedSampler, with the same seed on every rank"
-    )
+    stream = found[0].is_stream
+    if stream:
+        default = "split the stream by rank as well as by worker"
+    elif any("Distributed" in name for name in epoch.samplers):
+        default = "give the sampler the same seed on every rank, and each rank's own number as its rank"
+    else:
+        default = "give the loader a DistributedSampler, with the same seed on every rank"
     source = found[0].census.site if stream and found[0].census else None
     yield Finding(
         "data-duplicated",
@@ -66,6 +67,20 @@ def _overlap(found: list[samples.Pass]) -> int:
         return 0
     shared = len(set(found[0].samples) & {sample for entry in found[1:] for sample in entry.samples})
     return shared if 4 * shared >= len(found[0].samples) and shared > len(found) else 0
+
+
+def _one_device_repeats(evidence: Evidence, found: list[samples.Pass], shared: int) -> bool:
+    """Whether one device, in as many samples as the ranks read between them, repeats about as many."""
+    if evidence.one is None:
+        return not found[0].is_stream  # an endless sampler may draw with replacement, and only its own run can tell
+    key, count = found[0].epoch.key, sum(len(entry.samples) for entry in found)
+    own = samples.find_pass(evidence.one, key)
+    read: list[Hashable] = [
+        i for start in evidence.one.of(OrderStart) if start.key == key for i in start.indices.tolist()
+    ]
+    if own and own.is_stream and own.census:
+        read = list(own.census.samples)
+    return 2 * (len(read[:count]) - len(set(read[:count]))) >= shared
 
 
 def _same_inputs(evidence: Evidence) -> Iterator[Finding]:

@@ -24,6 +24,14 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     made = next((site for site in sites if "Sampler" in code.line(site)), None)
     sampler = code.assigned_name(made, "sampler")
     sampler = "loader.sampler" if "Loader(" in code.line(made) else sampler
+    if not asked:
+        advice = "shuffle the data, unless its order is meant to be fixed"
+    elif first.epoch.samplers and (
+        first.epoch.sampler_epoch is None or first.epoch.sampler_epoch != second.epoch.sampler_epoch
+    ):
+        advice = "let the seed of the shuffle depend on the epoch's number"
+    else:
+        advice = f"call {sampler}.set_epoch(epoch) at the start of each epoch"
     yield Finding(
         "data-order-repeats",
         "the second epoch reads the same batches in the same order as the first",
@@ -35,9 +43,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             *((site, "") for site in reversed(sites)),
         ),
         notes=("one device reshuffles every epoch",) if reshuffles else (),
-        help=f"call {sampler}.set_epoch(epoch) at the start of each epoch"
-        if asked
-        else "shuffle the data, unless its order is meant to be fixed",
+        help=advice,
     )
 
 

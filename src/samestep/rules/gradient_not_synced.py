@@ -8,7 +8,7 @@ from samestep.analysis import collectives, fit, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import Collective, Update
+from samestep.recording.events import Backward, Collective, Update, WrapperCall
 from samestep.rules.phrases import gap_note, proof, some, subjects
 
 
@@ -24,7 +24,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if names := replicas.unsynced(gap.ranks):
+    if not gap.ranks[0].reduces and (names := replicas.unsynced(gap.ranks)):
         return _finding(evidence, gap.ranks, names, gap)
     weighting = fit.reweigh(gap)
     if (
@@ -61,16 +61,25 @@ def _finding(evidence: Evidence, found: list[Update], names: list[str], gap: Gap
         (entered, "runs the model"),
         (wrap, "reduces only what it wraps"),
     ]
-    if partial:
+    calls = evidence.first.of(WrapperCall, step)
+    if any(event.in_forward for event in evidence.first.of(Backward, step)):
+        places = [(found[0].site, "steps with the local gradient"), (backward, "runs inside the forward pass")]
+        advice = (
+            "no wrapper reduces a backward pass that runs inside the model's own forward pass. "
+            f"all_reduce the gradient of {some(names)}, and divide it by the world size, before this step"
+        )
+    elif partial:
         places.insert(0, places.pop() if wrap else (reductions[-1].site if reductions else None, "leaves these out"))
         advice = f"put {some(names)} inside the wrapped module, or all_reduce the gradient before the step"
-    elif reductions and len(found[0].parts) > 1:
+    elif calls and not calls[-1].syncs:
         advice = "reduce on the last micro-batch before the step: only the earlier ones belong under no_sync()"
-    elif wrap:
+    elif wrap and not calls and not evidence.watched:
         advice = (
             f"call the wrapper, {evidence.code.assigned_name(wrap, 'model')}(...); "
             "its .module and other methods bypass the reduction"
         )
+    elif wrap:
+        advice = "all_reduce each gradient after the last backward pass, since the wrapper does not reduce that one"
     else:
         advice = "wrap the model in DistributedDataParallel, or all_reduce each gradient before the step"
     averaged = fit.reweigh(gap) if gap else None

@@ -1,14 +1,24 @@
 """A gradient is summed where it should be averaged, or divided twice."""
 
+import itertools
 import math
-import re
+from collections import defaultdict
+from collections.abc import Iterator
 
-from samestep.analysis import divergence, fit
+from samestep.analysis import divergence, doubts, fit, gradients
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import Collective, Op
+from samestep.recording.events import Backward, Collective, Scaling, Site
 from samestep.rules.phrases import gap_note, proof, some, subjects
+
+SAME_DIRECTION = 0.02  # two updates that are this close once one is scaled differ by that scale alone
+CLIPPED = "clipping hides this while it binds, so it was measured on a gradient too small to be clipped"
+
+
+def check(evidence: Evidence) -> Iterator[Finding]:
+    yield from _beside_a_weighting(evidence)
+    yield from _inside_the_optimizer(evidence)
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
@@ -26,25 +36,72 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
             help="make every term a mean over samples, or multiply the summed term by the world size",
         )
     found = fit.common_factor(gap)
-    if found is None or _divides_by_its_own_batch(evidence, gap, found[0]):
+    if found is None or not doubts.is_the_ranks_factor(evidence, gap, found[0]):
         return None
     factor, corrected = found
+    return _finding(evidence, gap, factor, proof(f"dividing by {factor:.4g}", gap.size, gap.size_after(corrected)))
+
+
+def _beside_a_weighting(evidence: Evidence) -> Iterator[Finding]:
+    """Weights on the shards that are uneven, and that also add up to a multiple of what they should."""
+    for gap in evidence.gaps[:1]:
+        weighting = None if fit.common_factor(gap) else fit.reweigh(gap)
+        if weighting is None or weighting.used is None or weighting.has_empty_part or weighting.right.min() <= 0:
+            return
+        factor, num_shards = weighting.used.sum() / weighting.right.sum(), len({p.shard for p in weighting.parts})
+        whole = any(math.isclose(factor, entry, rel_tol=1e-3) for entry in (num_shards, 1 / num_shards))
+        even = not fit.is_uneven(weighting.used)
+        if whole and even and num_shards > 1 and doubts.is_the_ranks_factor(evidence, gap, factor):
+            remedy = f"dividing by {factor:.4g}, with the weighting mended,"
+            yield _finding(evidence, gap, factor, proof(remedy, gap.size, gap.size_after(weighting.corrected)))
+
+
+def _inside_the_optimizer(evidence: Evidence) -> Iterator[Finding]:
+    """An optimizer that reduces the gradients for itself shows their scale in its update only."""
+    scaled = []
+    for gap, theirs, own in evidence.update_pairs:
+        fitted = fit.least_squares(theirs, [own], list(own)) if gap.ranks[0].reduces else None
+        if fitted and gradients.relative(fitted[1], theirs) < SAME_DIRECTION and abs(fitted[0][0] - 1) > 0.1:
+            scaled.append((gap, float(fitted[0][0])))
+    if len(scaled) > 1:
+        gap, factor = scaled[0]
+        calls = [call for call in evidence.first.of(Collective, gap.step) if "reduce" in call.kind and call.size > 1]
+        yield Finding(
+            "gradient-scale",
+            f"the optimizer reduces the gradients itself, and its update is {factor:.4g} times one device's",
+            step=gap.step,
+            ranks=tuple(range(evidence.world_size)),
+            subjects=subjects(gap.expected),
+            locations=at((calls[-1].site if calls else None, "combines the ranks' gradients"), (gap.ranks[0].site, "")),
+            help="divide the sum by the number of ranks, once",
+        )
+
+
+def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Finding:
     ranks, reference = evidence.pair
     pairs = divergence.pair_up(ranks, reference, gap.step).values() if reference else []
     sums = [pair.reference.site for pair in pairs if pair.relation == "sum"] if factor < 1 else []
-    by_hand = [
-        call.site for call in evidence.first.of(Collective, gap.step) if call.subject and call.kind == "all_reduce"
-    ]
-    losses = [pair.reference.site for pair in pairs]
-    if sums and not by_hand:
+    reductions = [call for call in evidence.first.of(Collective, gap.step) if call.kind == "all_reduce"]
+    by_hand = [call.site for call in reductions if call.subject]
+    one_way = _reduced_without_gradient(evidence, gap.step) if factor < 1 else []
+    culprit = scaling_line(evidence, gap.step, factor)
+    if one_way:
+        advice = (
+            "all_reduce has no backward pass, so each rank gets only its own share of the gradient, which is then "
+            "averaged. Use the result of torch.distributed.nn.functional.all_reduce"
+        )
+    elif culprit:
+        advice = f"the gradients are already averaged, so do not {_does(factor)} here"
+    elif sums and not by_hand:
         advice = (
             "average the loss over the samples, or multiply it by the world size to undo the averaging of gradients"
         )
     elif factor > 1:
         advice = "divide once by the number of shards: the gradients are summed, and each is already a mean"
     else:
-        advice = "divide by the number of shards only once: DDP already averages the gradients"
+        advice = f"multiply the loss by {1 / factor:.4g}, or find where the gradient is averaged a second time"
     whole = len(gap.names) == len(gap.expected) or gap.size > 0.9 * abs(factor - 1)
+    edits = [site for site in gap.ranks[0].edits if site != gap.ranks[0].clip_site]
     return Finding(
         "gradient-scale",
         f"the gradient{'' if whole else f' of {some(gap.names)}'} is {factor:.4g} "
@@ -53,22 +110,40 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         ranks=tuple(range(evidence.world_size)),
         subjects=subjects(gap.names),
         locations=at(
-            *((site, "sums over the shard") for site in sums[:1]),
+            *((site, "sums over the ranks, in the forward pass only") for site in one_way[:1]),
+            *((site, "sums over the shard") for site in sums[:1] if not one_way),
+            (culprit, f"multiplies by {factor:.4g}" if factor > 1 else f"divides by {1 / factor:.4g}"),
             *((site, "sums over the ranks") for site in by_hand[-1:]),
-            *((site, "scales the gradient") for site in gap.ranks[0].edits[-1:] if site != gap.ranks[0].clip_site),
+            *((site, "scales the gradient") for site in edits[-1:] if not evidence.shrunk),
             (evidence.backward_site(gap.step), "its gradient is combined with the other shards'"),
-            *((site, "makes the loss") for site in reversed(losses)),
+            *((pair.reference.site, "makes the loss") for pair in reversed(list(pairs))),
         ),
-        notes=(gap_note(gap), proof(f"dividing by {factor:.4g}", gap.size, gap.size_after(corrected))),
+        notes=(gap_note(gap), remedy, *([CLIPPED] if evidence.shrunk else [])),
         help=advice,
         confirmed=True,
     )
 
 
-def _divides_by_its_own_batch(evidence: Evidence, gap: Gap, factor: float) -> bool:
-    """`loss.sum() / 8` is right for 8 samples a rank. Only our reference, which was handed more, is wrong."""
-    together, own = evidence.batch_sizes or (0, 0)
-    if not own or together == own or not math.isclose(factor * together, own, rel_tol=1e-3):
-        return False
-    sites = [op.site for op in evidence.first.of(Op, gap.step)] + [evidence.backward_site(gap.step)]
-    return any(re.search(rf"/\s*({own}(\.0?)?\b|\w*loader\.batch_size)", evidence.code.line(site)) for site in sites)
+def _does(factor: float) -> str:
+    return f"multiply by {factor:.4g}" if factor > 1 else f"divide by {1 / factor:.4g}"
+
+
+def _reduced_without_gradient(evidence: Evidence, step: int) -> list[Site | None]:
+    """Lines that all_reduce a value on its way to the loss. One that comes after the backward pass is only logging."""
+    events = [event for event in evidence.first.events if event.step == step]
+    before = itertools.takewhile(lambda event: not isinstance(event, Backward), events)
+    return [e.site for e in before if isinstance(e, Collective) and e.kind == "all_reduce" and e.drops_gradient]
+
+
+def scaling_line(evidence: Evidence, step: int, factor: float) -> Site | None:
+    """The line at which the ranks scale the loss by this much more than one device does."""
+    ranks, reference = evidence.pair
+    theirs: dict[Site | None, list[float]] = defaultdict(list)
+    for scaling in ranks.ranks[0].of(Scaling, step):
+        theirs[scaling.site].append(scaling.factor)
+    own = {scaling.site: scaling.factor for scaling in reversed(reference.of(Scaling, step))} if reference else {}
+    # A division by a count of tokens differs by about as much, and is no mistake.
+    exact = (
+        site for site, found in theirs.items() if math.isclose(found[0], factor, rel_tol=1e-3) and own.get(site, 1) == 1
+    )
+    return next(exact, None)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from samestep.analysis import collectives, replicas
+from samestep.analysis import collectives, gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
 from samestep.recording.events import Update
@@ -10,6 +10,31 @@ from samestep.rules.phrases import per_shard
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
+    yield from _settings(evidence)
+    yield from _loss_scales(evidence)
+
+
+def _loss_scales(evidence: Evidence) -> Iterator[Finding]:
+    """Harmless if each rank unscales before the reduction, and then the gradients stay equal."""
+    for step in replicas.steps(evidence.ranks):
+        found = gradients.updates(evidence.ranks, step)
+        scales = [update.loss_scale for update in found]
+        if len(set(scales)) > 1 and step <= evidence.sound_until and replicas.unsynced(found):
+            sites = [site for update in found for site in update.scale_sites]
+            yield Finding(
+                "hyperparameter-differs",
+                f"the loss scale is {per_shard(scales)}",
+                step=step,
+                ranks=tuple(collectives.odd_ones(dict(enumerate(scales)))),
+                subjects=("loss scale",),
+                locations=at(*((site, "sets or uses this rank's own scale") for site in sites), (found[0].site, "")),
+                notes=("each rank then unscales one averaged gradient by a factor of its own",),
+                help="give the GradScaler the same state on every rank: DDP spreads only the model's",
+            )
+            return
+
+
+def _settings(evidence: Evidence) -> Iterator[Finding]:
     if found := replicas.first_setting_difference(evidence.ranks):
         step, group, key, values = found
         scheduler = evidence.landmark("scheduler", step)

@@ -1,6 +1,7 @@
 """Replicas start from different weights."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from samestep.analysis import replicas
 from samestep.analysis.evidence import Evidence
@@ -9,18 +10,19 @@ from samestep.rules.phrases import some, subjects
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    drift = evidence.drift
-    if drift is None:
+    if evidence.drift is None:
         yield from _towers(evidence)
-        return
-    first_use = replicas.first_use(evidence.first)
-    # A buffer that forward passes update is seen before the first of them, so this is its initial value too.
-    names = [name for name in drift.names if first_use.get(name) == drift.step]
-    if not names:
-        return
+    elif names := replicas.apart_from_the_start(evidence.ranks, evidence.drift):
+        yield _finding(evidence, evidence.drift, names)
+    if unread := evidence.unread_start:
+        note = "no compared step reads them, so this matters only where they are evaluated or saved"
+        yield replace(_finding(evidence, unread, list(unread.names)), severity="warning", notes=(note,))
+
+
+def _finding(evidence: Evidence, drift: replicas.Drift, names: list[str]) -> Finding:
     written = next((value.written_at for name in names for value in drift.values[name] if value.written_at), None)
     wrap = evidence.landmark("wrap", drift.step)
-    yield Finding(
+    return Finding(
         "init-differs",
         f"the ranks start from different values of {some(names)}",
         step=drift.step,
@@ -33,7 +35,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         ),
         notes=("averaged gradients never bring different replicas together",),
         help=f"finish initialising before line {wrap.line}, or broadcast these tensors from rank 0 afterwards"
-        if wrap
+        if wrap and wrap.file and not wrap.library
         else "broadcast every parameter and buffer from rank 0 before the first step",
     )
 

@@ -57,7 +57,10 @@ def _finding(evidence: Evidence, gap: Gap, message: str, reductions: list[list[O
         counts = [op.count or 0 for op in ops]
         label = f"reduces over {per_shard(counts, 'shard')}" if len(set(counts)) > 1 else "is normalised on each shard"
         places.append((ops[0].site, label))
-    if switch := code.find(r"average_tokens_across_devices\s*=\s*False", [backward]):
+    switch = None
+    if evidence.setting("average_tokens_across_devices") == "False":
+        switch = code.find(r"average_tokens_across_devices\s*=\s*False", [backward])
+    if switch:
         places.insert(0, (switch, "lets each rank divide by its own count"))
     return Finding(
         "loss-weighting",
@@ -78,7 +81,7 @@ def _finding(evidence: Evidence, gap: Gap, message: str, reductions: list[list[O
 def _global_count(evidence: Evidence, places: list[tuple[Site | None, str]]) -> Fix | None:
     """Only for `loss = F.cross_entropy(logits, labels)`, perhaps with an ignore_index."""
     site = places[0][0] if places and evidence.world_size > 1 and not evidence.libraries else None
-    statement = evidence.code.statement(site)
+    statement = evidence.code.statement(site) if site and not site.library else None
     call = statement.value if isinstance(statement, ast.Assign) else None
     if not isinstance(statement, ast.Assign) or not isinstance(call, ast.Call) or len(call.args) != 2:
         return None

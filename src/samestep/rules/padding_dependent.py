@@ -6,7 +6,7 @@ from samestep.analysis import samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
 from samestep.recording.events import Input, Op
-from samestep.rules.phrases import proof, subjects
+from samestep.rules.phrases import outcome, subjects
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -35,10 +35,10 @@ def check(evidence: Evidence) -> Iterator[Finding]:
             ),
             (loss.site if loss else None, "makes the loss"),
         ),
-        notes=(proof("padding every rank as wide as the global batch", what_if.before, what_if.after),),
+        notes=(outcome("padding every rank as wide as the global batch", what_if, evidence.is_settled),),
         help=(
             "mask the padding in attention, pooling and the loss, "
             "and derive positions from the mask; or pad to a fixed width"
         ),
-        confirmed=what_if.closed,
+        confirmed=what_if.closed or evidence.is_settled,
     )

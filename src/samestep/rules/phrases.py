@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 
+from samestep.analysis.evidence import WhatIf
 from samestep.analysis.gradients import Gap
 
 MAX_SUBJECTS = 12
@@ -37,3 +38,11 @@ def gap_note(gap: Gap) -> str:
 
 def proof(remedy: str, before: float, after: float) -> str:
     return f"{remedy} takes the difference from {percent(before)} to {percent(after)}"
+
+
+def outcome(remedy: str, what_if: WhatIf, closed_later: bool) -> str:
+    """What a what-if showed. Its figures are quoted only if it closed the gap."""
+    if what_if.closed:
+        return proof(remedy, what_if.before, what_if.after)
+    rest = "removing the other causes too closes the gap" if closed_later else "that alone does not close the gap"
+    return f"gradients differ from the 1-rank run by {percent(what_if.before)}; {remedy} changes them, and {rest}"

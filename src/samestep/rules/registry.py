@@ -1,15 +1,18 @@
 """Runs the rules, folds symptoms under their cause, and puts the root cause first."""
 
 import importlib
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from typing import Any
 
+from samestep.analysis import doubts, fit
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding
 from samestep.recording.events import Site, State
+from samestep.recording.reader import Recording
 from samestep.rules import advice, unexplained
 
 # At one step, an earlier cause leads a later one, and gets the first try at explaining a gap.
@@ -25,6 +28,7 @@ CAUSES = (
     "data-duplicated",
     "data-lost",
     "dataset-differs",
+    "rows-misaligned",
     "stale-gradient",
     "gradient-not-synced",
     "clip-before-sync",
@@ -48,6 +52,8 @@ SYMPTOMS = {
     **{cause: {*DERAILING, "state-not-synced", "schedule-differs", "unexplained"} for cause in DERAILING},
     "non-finite": {*DERAILING, "state-not-synced", "schedule-differs", "loss-weighting", "unexplained"},
     "data-duplicated": {"data-lost", "rng-shared"},
+    "gradient-scale": {"unexplained"},
+    "rows-misaligned": {"state-not-synced", "unexplained"},
     "state-not-synced": {"batch-statistics", "cross-sample-loss", "unexplained"},
 }
 SEVERITIES = ("error", "warning", "note")
@@ -58,10 +64,10 @@ def _rules(causes: Collection[str] = CAUSES) -> list[Any]:
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if unexplained.keeps_a_small_divisor(evidence, gap) or unexplained.saw_no_input(evidence, gap):
+    if doubts.keeps_a_small_divisor(evidence, gap) or doubts.saw_no_input(evidence, gap):
         return None
-    if evidence.parting and (unexplained.left_to_chance(evidence, gap) or unexplained.had_other_data(evidence, gap)):
-        evidence = replace(evidence, parting=None)  # a trace of two different draws or batches proves nothing
+    if evidence.parting and doubts.spoils_a_trace(evidence, gap):
+        evidence = replace(evidence, parting=None)
     found = (rule.explain(evidence, gap) for rule in _rules() if hasattr(rule, "explain"))
     return next(filter(None, found), None)
 
@@ -71,6 +77,8 @@ def explanations(evidence: Evidence, allowed: Collection[str]) -> tuple[list[Fin
     found: dict[str, Finding] = {}
     still_open = []
     for gap in evidence.gaps:
+        if _is_accounted_for(evidence, gap):
+            continue
         finding = explain(evidence, gap)
         if finding is None:
             still_open.append(gap)
@@ -83,6 +91,13 @@ def explanations(evidence: Evidence, allowed: Collection[str]) -> tuple[list[Fin
         elif evidence.parting and evidence.parting.step == gap.step:
             break  # only one step is traced, and it stands for the rest
     return list(found.values()), still_open
+
+
+def _is_accounted_for(evidence: Evidence, gap: Gap) -> bool:
+    """A factor that made up for a fault belongs to that fault's finding. The script itself does not have it."""
+    factors = [what_if.factor for what_if in evidence.what_ifs.values() if what_if.factor != 1]
+    found = fit.common_factor(gap) if factors else None
+    return found is not None and math.isclose(found[0], factors[0], rel_tol=1e-3)
 
 
 def judge(evidence: Evidence, allowed: Collection[str] = (), causes: Collection[str] = CAUSES) -> tuple[Finding, ...]:
@@ -111,26 +126,33 @@ def arrange(findings: list[Finding], allowed: Collection[str] = ()) -> list[Find
     return sorted(kept, key=priority)
 
 
-def _finish(evidence: Evidence, finding: Finding, allowed: Collection[str]) -> Finding:
-    """Names tensors as the user does, and attaches the source lines."""
-    models = {state.model for state in evidence.ranks.everywhere(State)} | {"loose"}
+def plain_names(ranks: Recording) -> Callable[[str], str]:
+    """A function that names the tensors in a text as the user does."""
+    models = {state.model for state in ranks.everywhere(State)} | {"loose"}
     prefix = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, sorted(models, reverse=True)))}):(\w?)")
 
     def plain(text: str) -> str:
         bare = len(models) <= 2
         return prefix.sub(lambda m: m[2] if m[2] and (bare or m[1] == "loose") else f"{m[1]}.{m[2]}".rstrip("."), text)
 
-    is_allowed = finding.cause in allowed
+    return plain
+
+
+def _finish(evidence: Evidence, finding: Finding, allowed: Collection[str]) -> Finding:
+    """Words it for the script's library, and attaches the source lines."""
+    plain, is_allowed = plain_names(evidence.ranks), finding.cause in allowed
+    places = [
+        replace(place, label=plain(place.label), text=evidence.code.line(Site(place.file, place.line)))
+        for place in finding.locations
+    ]
     return replace(
         finding,
         severity="note" if is_allowed else finding.severity,
         allowed=is_allowed,
         message=plain(finding.message),
-        help=plain(finding.help and (advice.for_libraries(evidence.libraries, finding.cause) or finding.help)),
+        help=plain(finding.help and (advice.for_libraries(evidence, finding) or finding.help)),
         notes=tuple(map(plain, finding.notes)),
         subjects=tuple(map(plain, finding.subjects)),
-        locations=tuple(
-            replace(place, label=plain(place.label), text=evidence.code.line(Site(place.file, place.line)))
-            for place in finding.locations
-        ),
+        locations=tuple(place for place in places if not place.package),
+        library_locations=tuple(place for place in places if place.package),
     )

@@ -1,5 +1,6 @@
 """Ranks apply identical noise where one device would draw it afresh for each sample."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Iterator
@@ -12,8 +13,9 @@ from samestep.rules.phrases import subjects
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    first_input = next((entry for entry in evidence.first.of(Input) if entry.to_model), None)
-    rows = first_input.blob.shape[0] if first_input else None
+    if samples.gpu_seeds_differ(evidence.ranks.ranks):
+        return
+    rows = next(iter(samples.first_step_rows(evidence.first)), None)
     by_line: dict[str, list[tuple[Draw, bool]]] = defaultdict(list)
     for shards, own in samples.side_by_side(evidence.ranks.ranks, evidence.one, Draw):
         draw = shards[0]
@@ -21,6 +23,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         batch_shaped = draw.blob.shape[:1] == (rows,) and (
             draw.kind == "dropout" or not _is_weight_shaped(evidence, draw)
         )
+        if own is not None and not grows and _serves_the_whole_batch(evidence, own):
+            continue
         # With no loader, integers pick the samples, and data-duplicated judges what they picked.
         picks = draw.kind == "order" or ("int" in draw.blob.dtype and not draw.module and not evidence.first.of(Fetch))
         if not picks and not draw.constant and (grows or batch_shaped):
@@ -44,6 +48,16 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         notes=("one device would draw afresh for each sample, so more ranks bring less variety",),
         help="seed each rank differently once the model is built: torch.manual_seed(seed + rank)",
     )
+
+
+def _serves_the_whole_batch(evidence: Evidence, draw: Draw) -> bool:
+    """Whether one device made do with a draw of this size for all the ranks' rows."""
+    if evidence.one is None or evidence.dealt:
+        return False
+    events = [event for event in evidence.one.events if event.step == draw.step]
+    later = itertools.dropwhile(lambda event: event is not draw, events)
+    # A draw that fed a tensor which we then replaced never had to fit.
+    return not any(isinstance(event, Input) and event.match in ("substituted", "differs") for event in later)
 
 
 def _is_weight_shaped(evidence: Evidence, draw: Draw) -> bool:

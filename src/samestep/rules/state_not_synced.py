@@ -1,14 +1,21 @@
 """A buffer, moving average or codebook follows the local shard."""
 
+import math
+import statistics
+from collections import defaultdict
 from collections.abc import Iterator
+from functools import partial
 
 from samestep.analysis import gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import HALF_EPSILONS, Normalise, Update, Value
+from samestep.recording.events import HALF_EPSILONS, Input, Normalise, Update, Value
+from samestep.recording.reader import Process
 from samestep.rules.phrases import gap_note, some, subjects
 
+ROUNDING = 2e-6  # some tens of float32 roundings
+MAX_SIBLING_RATIO = 100  # a counter or a mask beside a tensor says nothing of its inputs
 # The step, the tensors, how they went wrong, and the ranks at fault.
 Parted = tuple[int, dict[str, Value], str, tuple[int, ...]]
 
@@ -75,17 +82,20 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
         before, updated = replicas.in_use(first, step), replicas.values_at(first, step, "updated")
         after, own_after = replicas.in_use(first, step + 1), replicas.in_use(reference, step + 1)
         own_updated, names = replicas.values_at(reference, step, "updated"), {}
+        floors, handed_over = _rounding_floors(own_updated), _was_handed_inputs(reference, step)
         for name, value in after.items():
             copies = [entry.get(name) for entry in (before, updated, own_updated, own_after)]
             if name in trained or value.sharded or (value.kind == "running-statistic" and per_shard_norm):
                 continue
             if not all(copy and copy.blob.shape == value.blob.shape for copy in copies):
                 continue
-            start = before[name]
+            differs = partial(_differs, start=before[name], floor=floors[name])
             # The reference is handed the ranks' value after each update, so either half of the step may be wrong.
-            during = _differs(updated[name], own_updated[name], start) and _differs(value, own_updated[name], start)
-            if during or (_differs(value, own_after[name], start) and _differs(value, own_updated[name], start)):
-                writer = own_updated[name] if during else own_after[name]
+            during = differs(updated[name], own_updated[name]) and differs(value, own_updated[name])
+            later = differs(value, own_after[name]) and differs(value, own_updated[name])
+            writer = own_updated[name] if during else own_after[name]
+            # Outside the model, such a reference works on data of its own, and rightly gets another value.
+            if (during or later) and not (handed_over and writer.written_outside):
                 names[name] = writer if writer.written_at else value
         if names:
             wrong.append((step, names))
@@ -100,21 +110,44 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
     return None
 
 
-def _differs(value: Value, own: Value, start: Value) -> bool:
-    limit = 1e-3 * gradients.norm(own.sketch - start.sketch) + 1e-5 * gradients.norm(own.sketch)
+def _was_handed_inputs(reference: Process, step: int) -> bool:
+    return any(entry.match == "substituted" for near in (step, step + 1) for entry in reference.of(Input, near))
+
+
+def _rounding_floors(values: dict[str, Value]) -> dict[str, float]:
+    """A tensor that is zero in exact arithmetic holds the rounding of what went into it.
+
+    The size of that is taken from the largest values of its own module, or of the typical tensor if that is more.
+    """
+    sizes = {name: math.sqrt(max(1, math.prod(value.blob.shape))) for name, value in values.items()}
+    typical = {
+        name: gradients.norm(values[name].sketch) / sizes[name] for name in values if "float" in values[name].blob.dtype
+    }
+    typical = {name: size for name, size in typical.items() if math.isfinite(size)}
+    usual = statistics.median(typical.values()) if typical else 0.0
+    by_module: dict[str, float] = defaultdict(lambda: usual)
+    for name, size in typical.items():
+        module = name.rpartition(".")[0]
+        by_module[module] = max(by_module[module], min(size, MAX_SIBLING_RATIO * usual))
+    return {name: ROUNDING * sizes[name] * by_module[name.rpartition(".")[0]] for name in values}
+
+
+def _differs(value: Value, own: Value, start: Value, floor: float) -> bool:
+    limit = 1e-3 * gradients.norm(own.sketch - start.sketch) + 1e-5 * gradients.norm(own.sketch) + floor
     coarse = HALF_EPSILONS.get(own.blob.dtype, 0) * gradients.norm(own.sketch)
     return gradients.norm(value.sketch - own.sketch) > limit + coarse
 
 
 def _between_ranks(evidence: Evidence) -> Parted | None:
-    trained, first_use, drift = _trained(evidence), replicas.first_use(evidence.first), evidence.drift
+    trained, drift = _trained(evidence), evidence.drift
     after_updates = list(replicas.drifts(evidence.ranks, "updated"))
-    if drift and all(first_use.get(name) != drift.step for name in drift.names):
+    if drift and not replicas.apart_from_the_start(evidence.ranks, drift):
         in_an_update = {name for parted in after_updates if parted.step < drift.step for name in parted.names}
         if names := [name for name in drift.names if name not in trained or name not in in_an_update]:
             values = {name: drift.values[name][drift.odd_ranks[-1]] for name in names}
-            return drift.step - (not evidence.watched), values, "is no longer the same on every rank", drift.odd_ranks
-    for parted in after_updates if evidence.one is None else ():
+            step = drift.step if evidence.watched else max(1, drift.step - 1)
+            return step, values, "is no longer the same on every rank", drift.odd_ranks
+    for parted in after_updates:
         # Unless the script averages it before the next step, or it only happened once.
         after = replicas.in_use(evidence.first, parted.step + 1)
         kept = {
@@ -122,6 +155,9 @@ def _between_ranks(evidence: Evidence) -> Parted | None:
             for name, copies in parted.values.items()
             if name not in trained and (after[name].blob == copies[0].blob if name in after else len(after_updates) > 1)
         }
+        if evidence.one:  # it has answered for all that it could
+            handed_over = _was_handed_inputs(evidence.one, parted.step)
+            kept = {name: value for name, value in kept.items() if handed_over and value.written_outside}
         if kept:
             return parted.step, kept, "follows each rank's own shard", parted.odd_ranks
     return None

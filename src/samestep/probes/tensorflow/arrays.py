@@ -56,3 +56,10 @@ def summarise(array: np.ndarray) -> Summary:
     figures = values.sum(), values @ values, np.abs(values).sum(), values.min(), values.max()
     total, squares, magnitudes, low, high = map(float, figures)
     return Summary(array.shape, total, squares, magnitudes, low, high, num_nan, num_inf)
+
+
+def scale_gradients(gradients: Any, factor: float) -> Any:
+    def scale(gradient: Any) -> Any:
+        return None if gradient is None else tf.math.scalar_mul(factor, gradient)
+
+    return gradients if factor == 1 else tf.nest.map_structure(scale, gradients)

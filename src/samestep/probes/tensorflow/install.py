@@ -39,9 +39,11 @@ def _patches(session: Session) -> list[Patch]:
 
     ledger = Ledger(session, lambda: devices.machine())
     devices, places, widener, tracer = Devices(ledger), Places(session.sites), Widener(session), Tracer(ledger)
+    if session.plan.crash_control:
+        return devices.patches()
     variables = Variables(lambda: places.here().site)
     replay = Replay(ledger, widener) if session.replaying else None
-    ops, graphs = Ops(ledger, places, variables, tracer), Graphs(places, variables)
+    ops, graphs = Ops(ledger, places, variables, tracer), Graphs(places, variables, session.plan.gradient_factor)
     draws, norms = Draws(ledger, places, variables, ops, replay), Norms(ledger, places, replay)
     replicas = Replicas(ledger, places, variables, ops, tracer, replay)
     sessions = Sessions(ledger, places, variables, graphs, draws, norms, tracer, replay)

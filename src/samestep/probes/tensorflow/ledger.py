@@ -144,7 +144,7 @@ class Ledger:
         session = self.session
         if not self._sketches and not session.replaying:
             sizes = [(held.copies[0].nbytes, held.kind == "parameter") for held in variables.values()]
-            require_room(session, "the model", sum(n for n, _ in sizes), sum(n for n, trained in sizes if trained), 0)
+            require_room(session, "the model", sizes, 0)
         for rank in range(self.world_size):
             values = {name: self._value(name, held, rank) for name, held in variables.items()}
             session.emit_as(rank, State(session.step, moment, MODEL, values))

@@ -50,6 +50,11 @@ def is_row_sharded_only(tensor: torch.Tensor) -> bool:
     return len(placements) <= 1 and all(entry.is_replicate() or entry.is_shard(0) for entry in placements)
 
 
+def has_values(tensor: torch.Tensor) -> bool:
+    """False on the meta device, and for the wrappers that torch.func passes through a model."""
+    return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def storage_key(tensor: torch.Tensor) -> Any:
     """The same for all views of one tensor's memory, and never reused while it is held."""
     tensor = local(tensor)
@@ -89,6 +94,11 @@ def op_name(op: Any) -> str:
 
 def op_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
     return {**{entry.name: value for entry, value in zip(op._schema.arguments, args)}, **kwargs}
+
+
+def returns_tensors(op: Any) -> bool:
+    """Whether a collective returns its first argument along with its handle."""
+    return len(op._schema.returns) > 1
 
 
 def mutates(op: Any) -> bool:
@@ -135,13 +145,38 @@ def work_of(result: Any) -> Any:
     return None if boxed is None else dist.Work.unbox(boxed)
 
 
+def finished_work(result: list[torch.Tensor]) -> Any:
+    """A handle for a collective's op to return, whose future holds `result`."""
+    future: Any = torch.futures.Future()
+    future.set_result(result)
+    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
+
+
+def on_reduction_chosen(take: Callable[[Any], None]) -> None:
+    """Tells `take` the factor of each PREMUL_SUM, or None for another reduction. An op's own arguments lack it."""
+    c10d = torch._C._distributed_c10d
+
+    def watched(real: property) -> property:
+        def choose(options: Any, reduction: Any) -> None:
+            real.__set__(options, reduction)
+            take(real.__get__(options).__getstate__()[1])
+
+        return property(real.fget, choose)
+
+    for options in (c10d.AllreduceOptions, c10d.AllreduceCoalescedOptions, c10d.ReduceScatterOptions):
+        options.reduceOp = watched(options.reduceOp)
+
+
 def intercept_collectives(wanted: Callable[[str], bool], run: Callable[..., Any]) -> Any:
-    """Puts `run` in front of the backends' kernels, until the library that this returns is dropped."""
+    """Puts `run` in front of the backends' kernels, until the library that this returns is dropped.
+
+    Its last argument makes the call, with other positional arguments if it is given any.
+    """
     library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
 
     def kernel(op: Any) -> Callable[..., Any]:
         return lambda keys, *args, **kwargs: run(
-            op, args, kwargs, lambda: op.redispatch(keys.remove(key), *args, **kwargs)
+            op, args, kwargs, lambda *other: op.redispatch(keys.remove(key), *(other or args), **kwargs)
         )
 
     for namespace, _, name in (entry.partition("::") for entry in torch._C._dispatch_get_all_op_names()):

@@ -23,7 +23,7 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
         values = compat.local(tensor).detach()
         if values.layout != torch.strided:
             values = values.to_dense()
-        values = values.resolve_conj().resolve_neg().cpu().contiguous()
+        values = values.resolve_conj().resolve_neg().to("cpu").contiguous()
         return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()
 
 

@@ -13,7 +13,7 @@ from samestep.recording.events import Input
 class Widener:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._done = not session.is_reference
+        self._done = not session.is_reference or session.plan.first_shard
         self._raised: dict[int, int] = {}
 
     def patches(self) -> list[Patch]:
@@ -39,11 +39,13 @@ class Widener:
         self._done = True
 
     def _rewrite(self, own: int, whole: int, owner: Any = None, certain: bool = True) -> None:
-        names = constants.rewrite(self._session.sites, constants.BATCH_SIZE, own, whole, [owner])
+        names = constants.rewrite(self._session, "batch-size", own, whole, [owner])
         flags = getattr(sys.modules.get("absl.flags"), "FLAGS", {})
         for name in flags:
-            if constants.BATCH_SIZE.match(name) and type(flags[name].value) is int and flags[name].value == own:
+            value = flags[name].value
+            if type(value) is int and value == own and constants.may_rewrite(self._session, "batch-size", name):
                 flags[name].value = whole
+                self._session.guess("batch-size", name)
                 names.append(name)
         if names or certain:
             what = ", ".join(names) or "the batch"

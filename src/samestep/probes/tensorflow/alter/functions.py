@@ -44,7 +44,9 @@ class Functions:
         return original(op_seed)
 
     def _policy(self, original: Original, policy: Any, name: Any) -> Any:
-        if not str(name).startswith("mixed_"):
+        if not str(name).endswith("float16"):
             return original(policy, name)
-        self._session.note("altered", "mixed precision ran in float32")
+        self._session.note(
+            "altered", f"{'mixed' if str(name).startswith('mixed_') else 'half'} precision ran in float32"
+        )
         return original(policy, "float32")

@@ -50,6 +50,8 @@ class Replay:
         gaps = ([(0, 0), *((0, gap) for gap in (widths - part.shape)[1:])] for part in parts)
         joined = np.concatenate([np.pad(part, gap) for part, gap in zip(parts, gaps)] if padded else parts)
         self._widener.widen(len(own), len(joined), owner)
+        if len(parts) > 1 and not close(joined, own):
+            self._session.guess("input", self._session.sites.here())
         # What the script pads with is not known, so a difference after padding proves nothing.
         return joined, "differs" if padded else "equal" if close(joined, own) else "substituted", False
 
@@ -65,7 +67,10 @@ class Replay:
             self._too_small(shape.as_list(), parts)
         elif own is not None and own.ndim:
             self._widener.widen(len(own), len(array))
-        self._other_data |= own is None or array is None or not np.array_equal(own, array)
+        replaced = own is None or array is None or not np.array_equal(own, array)
+        if replaced and len(parts) > 1:
+            self._session.guess("input", key.partition("|")[0] or "a placeholder")
+        self._other_data |= replaced
         return array
 
     def verify(self, rank: int, key: str, index: int, own: np.ndarray) -> Match:
@@ -93,6 +98,8 @@ class Replay:
     def draw(self, rank: int, key: str, index: int, own: np.ndarray) -> tuple[np.ndarray, Match]:
         parts = [part for part in self._arrays(Draw, rank, key, index) if part.size]
         if parts and (joined := join(parts, np.zeros_like(own))) is not None:
+            if len(parts) > 1:
+                self._session.guess("draw", key.partition("|")[0] or "a random op")
             return joined, "equal"
         if parts and all(np.array_equal(part, parts[0]) for part in parts) and parts[0].shape == own.shape:
             return parts[0], "equal"

@@ -7,6 +7,7 @@ import tensorflow as tf
 
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.tensorflow import compat
+from samestep.probes.tensorflow.arrays import scale_gradients
 from samestep.probes.tensorflow.observe.variables import Entry, Variables
 from samestep.probes.tensorflow.places import Place, Places
 from samestep.recording.events import Site
@@ -33,7 +34,8 @@ class Application:
 
 
 class Graphs:
-    def __init__(self, places: Places, variables: Variables) -> None:
+    def __init__(self, places: Places, variables: Variables, gradient_factor: float) -> None:
+        self._gradient_factor = gradient_factor
         self.places: dict[Any, Place] = {}
         self.derivations: list[Derivation] = []
         self.applications: list[Application] = []
@@ -62,6 +64,8 @@ class Graphs:
         losses = tf.nest.flatten(given["ys"])
         before = len(self.places)
         result = original(*args, **kwargs)
+        if self._named(zip(result, tf.nest.flatten(given["xs"]))):
+            result = scale_gradients(result, self._gradient_factor)
         if found := self._named(zip(result, tf.nest.flatten(given["xs"]))):
             added = set(list(self.places)[before:])
             self.derivations.append(Derivation(losses, found, self._places.here(), added))

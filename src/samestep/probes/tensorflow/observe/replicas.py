@@ -9,7 +9,7 @@ import tensorflow as tf
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.alter.replay import Replay
-from samestep.probes.tensorflow.arrays import blob_of, is_plain, to_array, to_feed, to_tensor
+from samestep.probes.tensorflow.arrays import blob_of, is_plain, scale_gradients, to_array, to_feed, to_tensor
 from samestep.probes.tensorflow.ledger import Held, Ledger
 from samestep.probes.tensorflow.observe.ops import DATA, GRADIENT, Ops
 from samestep.probes.tensorflow.observe.trace import Tracer
@@ -158,6 +158,9 @@ class Replicas:
             result = original(tape, target, sources, *args, **kwargs)
         finally:
             self._ops.thread.in_backward = False
+        if any(entries):
+            with self._session.mute():
+                result = scale_gradients(result, self._session.plan.gradient_factor)
         pairs = [(e, g) for e, g in zip(entries, tf.nest.flatten(result)) if e and g is not None]
         if pairs and self._session.observing:
             losses, rank = tf.nest.flatten(target), compat.replica() or 0

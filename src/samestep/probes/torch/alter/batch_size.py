@@ -13,7 +13,7 @@ class Widener:
     def __init__(self, session: Session, models: Models) -> None:
         self._session = session
         self._models = models
-        self._done = session.plan.deal
+        self._done = session.plan.deal or session.plan.first_shard
 
     def at_optimizer(self) -> None:
         if not self._session.source.ranks[0].of(Fetch):
@@ -32,5 +32,5 @@ class Widener:
         sliced = any(is_sliced(session.source.ranks, key) for key in session.source.training_passes)
         if sliced or not rows or rows[0] == sum(rows):
             return
-        if names := constants.rewrite(session.sites, constants.BATCH_SIZE, rows[0], sum(rows), self._models.live()):
+        if names := constants.rewrite(session, "batch-size", rows[0], sum(rows), self._models.live()):
             session.note("widened", f"{', '.join(names)} went from {rows[0]} to {sum(rows)} in the reference")

@@ -10,11 +10,13 @@ import torch
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
+from samestep.recording.events import EMULATED
 
 FACTORIES = (
     "arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like "
     "hamming_window hann_window linspace logspace normal ones ones_like rand rand_like randint randint_like randn "
-    "randn_like randperm scalar_tensor sparse_coo_tensor tensor tril_indices triu_indices zeros zeros_like"
+    "randn_like randperm scalar_tensor sparse_coo_tensor sparse_csr_tensor tensor tril_indices triu_indices zeros "
+    "zeros_like kaiser_window fft.fftfreq fft.rfftfreq"
 ).split()
 METHODS = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 PER_DEVICE = (
@@ -33,6 +35,7 @@ class Devices:
         self._session = session
         self._real_count = torch.cuda.device_count
         self.current = 0
+        self.in_use = False  # the script has asked for a GPU
 
     @cached_property
     def num_real(self) -> int:
@@ -43,8 +46,9 @@ class Devices:
         return not self.num_real
 
     def used(self) -> None:
+        self.in_use = True
         if self.virtual:
-            self._session.note("altered", "GPUs were emulated on the CPU")
+            self._session.note("altered", EMULATED)
         elif self.num_real < self._session.num_devices:
             self._session.note("altered", f"{self._session.num_devices} ranks shared {self.num_real} GPU(s)")
             self._session.note("unchecked", "peer-to-peer copies (ranks that share a GPU talk over sockets)")
@@ -72,8 +76,8 @@ class Devices:
             Patch("torch.accelerator", "device_count", self._count),
             Patch("torch", "Tensor.to", self._to),
             Patch("torch", "Tensor.cuda", self._cuda),
-            Patch("torch", "load", self._load),
-            Patch("torch", "set_default_device", self._first_argument),
+            Patch("torch.serialization", "default_restore_location", self._restore),
+            Patch("torch.utils._device", "DeviceContext.__init__", self._to),
             Patch("torch._C", "_nn._parse_to", self._first_argument),
             Patch("torch.nn.parallel", "DistributedDataParallel.__init__", self._wrap),
             Patch("torch.distributed", "barrier", self._barrier),
@@ -113,13 +117,8 @@ class Devices:
         placed = self.place("cuda" if device is None else device)
         return tensor if self.virtual else original(tensor, placed, *args, **kwargs)
 
-    def _load(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        call = bind(original, args, kwargs)
-        target = call.arguments.get("map_location")
-        if isinstance(target, dict):
-            target = {saved: str(self.place(wanted)) for saved, wanted in target.items()}
-        call.arguments["map_location"] = "cpu" if self.virtual and str(target) != "meta" else self.place(target)
-        return original(*call.args, **call.kwargs)
+    def _restore(self, original: Original, storage: Any, location: Any) -> Any:
+        return original(storage, str(self.place(location)))
 
     def _load_file(self, original: Original, filename: Any, device: Any = "cpu", **kwargs: Any) -> Any:
         return original(filename, str(self.place(device)), **kwargs)
@@ -129,7 +128,8 @@ class Devices:
         given = call.arguments
         if given.get("device_ids"):
             given["device_ids"] = None if self.virtual else [self.place(device) for device in given["device_ids"]]
-        given.pop("output_device", None)
+        if given.get("output_device") is not None:
+            given["output_device"] = None if self.virtual else self.place(given["output_device"])
         original(*call.args, **call.kwargs)
 
     def _barrier(self, original: Original, *args: Any, **kwargs: Any) -> Any:

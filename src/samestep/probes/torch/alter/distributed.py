@@ -13,7 +13,8 @@ import torch.distributed as dist
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
-from samestep.probes.torch.alter.devices import Devices
+from samestep.probes.torch.alter.devices import Devices, called_by_torch
+from samestep.probes.torch.alter.nccl import stand_in_for_nccl
 from samestep.recording.plan import WORLD_VARIABLE, note_exit, rank_environment
 
 # The parent tells a hang from a slow rank; the script's own limit would only cut that short.
@@ -25,12 +26,16 @@ class Distributed:
         self._session = session
         self._devices = devices
         self._num_groups = 0
+        self._as_nccl: Any = None
+        self._default_is_nccl = False
+        self._gloo_groups: list[Any] = []  # those that the script asked gloo for, beside a default group on NCCL
 
     def patches(self) -> list[Patch]:
         both = ("torch.distributed", "torch.distributed.distributed_c10d", "torch.distributed.device_mesh")
         return [
             *(Patch(module, "init_process_group", self._init, optional=True) for module in both),
             *(Patch(module, "new_group", self._new_group, optional=True) for module in both),
+            Patch("torch.distributed", "get_backend", self._backend),
             Patch("torch.distributed.launcher.api", "launch_agent", self._launch),
             Patch("torch.distributed.run", "determine_local_world_size", self._local_world_size),
             Patch("torch.multiprocessing.spawn", "start_processes", self._spawn),
@@ -102,6 +107,7 @@ class Distributed:
             timeout=PATIENCE,
         )
         given["store"].set_timeout(PATIENCE)
+        self._default_is_nccl = str(given.get("backend")).lower() == "nccl"
         self._place(given)
         session.announce(rank, size, str(given.get("backend") or "default"))
         original(*call.args, **call.kwargs)
@@ -113,21 +119,35 @@ class Distributed:
             os._exit(0)
         from_environment = os.environ.get("WORLD_SIZE") == str(size)
         os.environ["WORLD_SIZE"] = "1"
-        names = constants.rewrite(session.sites, constants.WORLD_SIZE, size, 1)
+        names = constants.rewrite(session, "world-size", size, 1)
         if not names and not from_environment:
-            session.refuse(f"the script hard-codes a world size of {size}. Give its one-device command with --single")
+            session.refuse(f"it hard-codes a world size of {size}")
         session.note("altered", f"{', '.join(names) or 'WORLD_SIZE'} went from {size} to 1 in the reference")
 
     def _new_group(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, args, kwargs)
         call.arguments["timeout"] = PATIENCE
+        asked_for_gloo = str(call.arguments.get("backend")) == "gloo"
         self._place(call.arguments)
-        return original(*call.args, **call.kwargs)
+        group = original(*call.args, **call.kwargs)
+        if asked_for_gloo:
+            self._gloo_groups.append(group)
+        return group
+
+    def _backend(self, original: Original, group: Any = None) -> Any:
+        real = original(group)
+        stands_in = self._default_is_nccl and not any(group is known for known in self._gloo_groups)
+        return dist.Backend.NCCL if stands_in and not called_by_torch() else real
 
     def _place(self, given: dict[str, Any]) -> None:
+        if self._session.plan.crash_control == "plain":
+            return
         if self._devices.virtual:
-            if "nccl" in str(given.get("backend")).lower():
+            backend = str(given.get("backend")).lower()
+            if "nccl" in backend:
                 self._devices.used()
+            if backend != "gloo":  # with none named, GPU tensors would go through NCCL
+                self._as_nccl = self._as_nccl or stand_in_for_nccl()
             given.update(backend="gloo")
             given.pop("pg_options", None)
             given.pop("device_id", None)

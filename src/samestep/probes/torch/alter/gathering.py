@@ -26,4 +26,5 @@ def differentiable_gather() -> list[Patch]:
     return [
         Patch("torch.distributed", "all_gather", into_list),
         Patch("torch.distributed", "all_gather_into_tensor", into_tensor),
+        Patch("torch.distributed", "all_gather_single", into_tensor, optional=True),
     ]

@@ -24,13 +24,24 @@ def libraries(session: Session) -> list[Patch]:
         session.note("library", "lightning")
         devices = kwargs.get("devices", "auto")
         requested = len(devices) if isinstance(devices, (list, tuple)) else devices
+        for option, default in (("sync_batchnorm", False), ("use_distributed_sampler", True)):
+            if hasattr(trainer, "fit"):  # Fabric has neither
+                session.state(option, kwargs.get(option, default))
         if requested != 1:
             if isinstance(requested, int) and requested > 1:
                 os.environ.setdefault(WORLD_VARIABLE, str(requested))
+            if not session.is_reference and (requested, kwargs.get("num_nodes", 1)) != (session.num_devices, 1):
+                session.note("altered", f"Lightning ran {session.num_devices} devices on one machine")
             kwargs.update(devices=session.num_devices, num_nodes=1)
             if kwargs.get("strategy", "auto") == "auto":  # or one device would take another code path
                 kwargs["strategy"] = "ddp"
         original(trainer, *args, **kwargs)
+
+    def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
+        for owner, option in ((trainer.args, "average_tokens_across_devices"), (trainer, "model_accepts_loss_kwargs")):
+            if hasattr(owner, option):
+                session.state(option, getattr(owner, option))
+        return original(trainer, *args, **kwargs)
 
     def upload(original: Original, *args: Any, **kwargs: Any) -> Any:
         session.note("altered", "uploads to the Hugging Face Hub were skipped")
@@ -49,6 +60,7 @@ def libraries(session: Session) -> list[Patch]:
         Patch("lightning.fabric", "Fabric.__init__", lightning),
         Patch("accelerate", "Accelerator.__init__", used("accelerate")),
         Patch("transformers.trainer", "Trainer.__init__", used("trainer")),
+        Patch("transformers.trainer", "Trainer.train", train),
         Patch("wandb", "init", wandb, optional=True),
         Patch("mlflow", "set_tracking_uri", mlflow, optional=True),
         *(Patch("huggingface_hub.hf_api", owner + name, upload, True) for name in UPLOADS for owner in ("", "HfApi.")),

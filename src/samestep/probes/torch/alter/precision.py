@@ -8,33 +8,52 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
+from samestep.probes.sites import caller
 
 
 def precision(session: Session, on_gpu: bool) -> list[Patch]:
     def autocast(original: Original, *args: Any, **kwargs: Any) -> None:
         call = bind(original, args, kwargs)
-        if call.arguments.get("enabled", True):
-            session.note("altered", "autocast was off, so that rounding cannot hide a fault")
-            session.note("unchecked", "overflow and rounding under autocast")
-        call.arguments.update(enabled=False, device_type=call.arguments["device_type"] if on_gpu else "cpu", dtype=None)
+        given = call.arguments
+        if not on_gpu and given["device_type"] == "cuda":
+            given["device_type"] = "cpu"
+            given["dtype"] = given.get("dtype") or torch.float16
+        if not session.plan.crash_control:
+            if given.get("enabled", True):
+                session.note("altered", "autocast was off, so that rounding cannot hide a fault")
+                session.note("unchecked", "overflow and rounding under autocast")
+            given.update(enabled=False, dtype=None)
         original(*call.args, **call.kwargs)
 
     def compile_nothing(original: Original, model: Any = None, **kwargs: Any) -> Any:
         session.note("altered", "torch.compile was off")
-        return original(model, **{**kwargs, "backend": "eager", "mode": None, "options": None})
+        return original(model, **{**kwargs, "backend": "eager", "mode": None, "options": None, "fullgraph": False})
+
+    def script_nothing(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if session.sites.user_file(caller().f_code.co_filename):  # libraries script their helpers as they load
+            session.note("altered", "TorchScript was off")
+        return original(*args, **kwargs)
 
     def attention(original: Original, *args: Any, **kwargs: Any) -> torch.Tensor:
         """Fused kernels draw their dropout masks out of sight."""
         if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
             return original(*args, **kwargs)
+        session.note("altered", "attention with dropout ran unfused, so that its masks can be replayed")
         with sdpa_kernel(SDPBackend.MATH):
             return original(*args, **kwargs)
 
-    patches = [Patch("torch.amp", "autocast.__init__", autocast), Patch("torch", "compile", compile_nothing)]
-    return patches + ([Patch("torch.nn.functional", "scaled_dot_product_attention", attention)] if on_gpu else [])
+    patches = [
+        Patch("torch.amp", "autocast.__init__", autocast),
+        Patch("torch", "compile", compile_nothing),
+        Patch("torch.jit", "script", script_nothing),
+    ]
+    if on_gpu and not session.plan.crash_control:
+        patches.append(Patch("torch.nn.functional", "scaled_dot_product_attention", attention))
+    return patches
 
 
-def show_recurrent_dropout(model: nn.Module) -> None:
+def show_recurrent_dropout(session: Session, model: nn.Module) -> None:
     """cuDNN draws an RNN's dropout masks out of sight."""
     if torch.backends.cudnn.enabled and any(isinstance(m, nn.RNNBase) and m.dropout for m in model.modules()):
+        session.note("altered", "cuDNN was off, so that an RNN's dropout masks can be replayed")
         torch.backends.cudnn.enabled = False

@@ -9,11 +9,12 @@ import torch
 from torch.utils.data import DataLoader
 
 from samestep.analysis.joining import join
-from samestep.analysis.samples import is_sliced, repeated_samples
+from samestep.analysis.samples import first_step_rows, is_sliced, keeps_stretches, repeated_samples
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.replay_inputs import Replay
+from samestep.probes.torch.batches import batch_tensors, map_batch
 from samestep.probes.torch.observe.samples import Parcel, thaw
-from samestep.probes.torch.tensors import from_array, map_tensors, tensors_in, to_array
+from samestep.probes.torch.tensors import from_array, to_array
 from samestep.recording.events import Fetch
 
 
@@ -33,9 +34,16 @@ class RecordedBatches:
         session = self._session
         training = key in session.source.training_passes
         sliced = training and is_sliced(session.source.ranks, key)
+        # Ranks that keep stretches of the same rows give tensors that no join puts back in one device's order.
+        whole = not sliced or keeps_stretches(session.source.ranks, key)
+        if sliced:
+            streams = streams[:1]
+        elif training:
+            streams = session.source.arranged(self._by_shard(key, streams))
+        orders = session.plan.row_order.get(key, [])
         # One device evaluates each sample once.
         surplus = Counter() if training else repeated_samples(session.source.ranks, key)
-        for number, turn in enumerate(itertools.zip_longest(*(streams[:1] if sliced else streams))):
+        for number, turn in enumerate(itertools.zip_longest(*streams)):
             # A batch that was not stored lies outside the compared steps, and any other will do.
             fetches = [fetch if fetch.stored else stream[0] for fetch, stream in zip(turn, streams) if fetch]
             for group in [[fetch] for fetch in fetches] if session.plan.deal and training else [fetches]:
@@ -43,15 +51,26 @@ class RecordedBatches:
                 kept = [pair for pair in pairs if not _take(surplus, pair[0])]
                 if not kept:
                     continue
+                if number < len(orders) and len(orders[number]) == len(kept):
+                    kept = [kept[index] for index in orders[number]]
                 before = self._replay.fingerprint()
                 batch = loader.collate_fn([sample for _, sample in kept])
                 if training:
-                    self._replay.fed(len(fetches) == len(streams) and not sliced, before)
+                    self._replay.fed(len(fetches) == len(streams) and whole, before)
                 if training and session.plan.pad_globally:
                     batch = self._own_rows(loader, key, number, batch)
                 if training and self._replay.collates_at_random:
                     batch = self._as_collated(group, batch)
                 yield Parcel(batch, tuple(digest for digest, _ in kept), None)
+
+    def _by_shard(self, key: str, streams: list[list[Fetch]]) -> list[list[Fetch]]:
+        """Where one rank reads for all and deals its batches out, those that went to each."""
+        readers = [stream for stream in streams if stream]
+        if len(readers) > 1 or len(streams) == 1:
+            return streams
+        rows = sum(sum(first_step_rows(rank)[:1]) for rank in self._session.source.ranks)
+        share, rest = divmod(rows, len(readers[0][0].samples))
+        return [readers[0][start::share] for start in range(share)] if share and not rest else streams
 
     def _samples(self, fetch: Fetch) -> list[Any]:
         return thaw(self._session.store.get_bytes(fetch.stored or ""))[0]
@@ -59,7 +78,7 @@ class RecordedBatches:
     def _as_collated(self, fetches: list[Fetch], own: Any) -> Any:
         """The ranks' own batches, laid over one that has the right shape and padding."""
         batches = [thaw(self._session.store.get_bytes(fetch.stored or ""))[1] or [] for fetch in fetches]
-        if any(len(tensors) != len(tensors_in(own)) for tensors in batches):
+        if any(len(tensors) != len(batch_tensors(own)) for tensors in batches):
             return own
         columns = zip(*batches)
 
@@ -69,14 +88,16 @@ class RecordedBatches:
             return from_array(min(options, key=lambda joined: (joined != array).sum()), tensor) if options else tensor
 
         self._session.note("altered", "collate_fn draws random numbers, so the reference was handed the ranks' batches")
-        return map_tensors(lay_over, own)
+        if len(fetches) > 1:
+            self._session.guess("input", "collate_fn")
+        return map_batch(lay_over, own)
 
     def _own_rows(self, loader: DataLoader, key: str, number: int, own: Any) -> Any:
         """This rank's rows of the batch that all ranks' samples make together."""
         turn = [stream[number : number + 1] for stream in self._session.source.fetches(key, everyone=True)]
         by_rank = [self._samples(found[0]) if found and found[0].stored else [] for found in turn]
         start, rows = sum(map(len, by_rank[: self._session.rank])), len(by_rank[self._session.rank])
-        joint = iter(tensors_in(loader.collate_fn([sample for samples in by_rank for sample in samples])))
+        joint = iter(batch_tensors(loader.collate_fn([sample for samples in by_rank for sample in samples])))
         total = sum(map(len, by_rank))
 
         def cut(_: str, tensor: torch.Tensor) -> torch.Tensor:
@@ -84,7 +105,7 @@ class RecordedBatches:
             axes = [axis for axis, sizes in enumerate(zip(tensor.shape, whole.shape)) if sizes == (rows, total)]
             return whole.narrow(axes[0], start, rows).contiguous() if axes else tensor
 
-        return map_tensors(cut, own)
+        return map_batch(cut, own)
 
 
 def _take(surplus: Counter[str], digest: str) -> bool:

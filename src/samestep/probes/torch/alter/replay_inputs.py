@@ -1,7 +1,8 @@
 """Gives a replay the recorded draws, and checks that its inputs are the recorded ones joined.
 
 An input is replaced only where the replay could not have made it: the data did not come from a loader, or chance
-went into it. Any other difference is the script's doing, and is left for the analysis to find.
+went into it. Any other difference is the script's doing, and is left for the analysis to find. Each join is
+stated as a guess.
 """
 
 from typing import Any
@@ -12,6 +13,7 @@ import torch
 from samestep.analysis.joining import batch_axis, close, join
 from samestep.probes.chance import Generators
 from samestep.probes.session import Session
+from samestep.probes.torch.alter.row_order import RowOrder
 from samestep.probes.torch.observe.samples import random_state
 from samestep.probes.torch.tensors import from_array, overwrite, to_array
 from samestep.recording.events import Chance, Draw, Input, Match, Normalise
@@ -23,7 +25,7 @@ class Replay:
         self._generators = generators
         self._whole_batches = False  # the loader gave us exactly what the ranks' loaders gave them
         self.collates_at_random = False
-        self._right_aligned = False
+        self._rows = RowOrder()
         self._baseline = generators.fingerprint()
         self._new_step()
         session.at_step_end.append(self._new_step)
@@ -31,6 +33,7 @@ class Replay:
     def _new_step(self) -> None:
         self._chance = self._other_data = False
         self._grown_rows: int | None = None
+        self._rows.next_step()
         self.settle()
 
     def settle(self, *_: Any) -> None:
@@ -44,7 +47,11 @@ class Replay:
         self._whole_batches = whole
         self.collates_at_random = self.fingerprint() != fingerprint_before
 
-    def note_chance(self, *_: Any) -> None:
+    def before_backward(self) -> None:
+        self.note_chance()
+        self._rows.next_batch()
+
+    def note_chance(self) -> None:
         if not self._chance and self._generators.fingerprint() != self._baseline:
             self._saw_chance()
 
@@ -63,8 +70,10 @@ class Replay:
         own = to_array(draw)
         parts = self._recorded(Draw, key, own.shape)
         # Padding gets a fixed value, so that every replay fills it alike.
-        joined = join(parts, np.zeros_like(own), self._right_aligned) if parts else None
+        joined = self._rows.join(parts, np.zeros_like(own)) if parts else None
         if joined is not None and (kind != "order" or len(parts) == 1):
+            if len(parts) > 1:
+                self._session.guess("draw", self._session.sites.here())
             overwrite(draw, joined)
             return "equal"
         if parts and parts[0].shape == own.shape:
@@ -85,25 +94,42 @@ class Replay:
         padded = axis is not None and any(
             np.delete(part.shape, axis).tolist() != np.delete(own.shape, axis).tolist() for part in parts
         )
-        for right_aligned in (self._right_aligned, not self._right_aligned) if padded else (self._right_aligned,):
-            if (joined := join(parts, own, right_aligned)) is not None and close(joined, own):
-                self._right_aligned = right_aligned
-                return tensor, "equal", padded
         alike = all(np.array_equal(part, parts[0]) for part in parts)
         common = alike and parts[0].shape == own.shape and len(own) != self._grown_rows
         if common and close(parts[0], own):
             return tensor, "equal", False
+        match = self._match(parts, own, to_model, padded)
+        if match == "equal":
+            return tensor, match, padded
         self.note_chance()
-        self._other_data |= to_model and (not self._whole_batches or self.collates_at_random)
-        if not (self._other_data or self._chance):
-            return tensor, "differs", padded
-        replacement = parts[0] if common else join(parts, own, self._right_aligned)
+        if match == "differs":
+            self._other_data |= to_model and (not self._whole_batches or self.collates_at_random)
+        handed_over = match == "misaligned" and self._session.plan.hand_over
+        if not (self._other_data or self._chance or handed_over):
+            return tensor, match, padded
+        replacement = parts[0] if common else self._rows.join(parts, own)
         if replacement is None and len({part.shape[1:] for part in parts}) == 1:
             replacement = np.concatenate(parts)
             self._grown_rows = len(own)
         if replacement is None:
             return tensor, "differs", padded
+        if len(parts) > 1:
+            self._session.guess("input", self._session.sites.here())
         return from_array(replacement, tensor).requires_grad_(tensor.requires_grad), "substituted", padded
+
+    def _match(self, parts: list[np.ndarray], own: np.ndarray, to_model: bool, padded: bool) -> Match:
+        rows = self._rows
+        # Once a tensor has been replaced, the order of those that were not says nothing.
+        match = "differs" if self._other_data else rows.learn(parts, own, to_model)
+        if match == "misaligned":
+            return match
+        for right_aligned in (rows.right_aligned, not rows.right_aligned) if padded else (rows.right_aligned,):
+            if (joined := join(parts, own, right_aligned)) is not None and close(joined, own):
+                rows.right_aligned = right_aligned
+                return "equal"
+        if match == "differs" and (joined := rows.join(parts, own)) is not None and close(joined, own):
+            return "reordered"
+        return match
 
     def _count(self, tensor: torch.Tensor, values: list[float]) -> torch.Tensor:
         """A count of tokens that the script took from its own data, before we replaced that data."""
@@ -114,6 +140,7 @@ class Replay:
         options = [sum(values), values[0]] if len(set(values)) == 1 else [sum(values)]
         totals = self._session.source.reduced_totals(self._session.step)
         best = min(options, key=lambda option: (option not in totals, abs(np.log(option / own))))
+        self._session.guess("input", self._session.sites.here())
         return from_array(np.array(best), tensor)
 
     def normalise_by_shard(self, key: str, original: Any, values: torch.Tensor, *args: Any) -> torch.Tensor:

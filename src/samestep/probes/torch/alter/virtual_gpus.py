@@ -31,6 +31,7 @@ ANSWERS: dict[str, Any] = {
     "mem_get_info": (MEMORY, MEMORY),
     "memory_stats": {},
     "memory_summary": "",
+    "nccl.version": (2, 27, 0),
     "get_rng_state_all": [],
     **dict.fromkeys(
         "memory_allocated max_memory_allocated memory_reserved max_memory_reserved memory_cached max_memory_cached "
@@ -78,11 +79,25 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         """Libraries must see GPUs, or they train each rank alone; torch must not, or it calls the driver."""
         return lambda original, *args, **kwargs: original(*args, **kwargs) if called_by_torch() else value
 
-    def for_users(value: Any, name: str) -> Any:
-        real = getattr(torch._C.TensorBase, name)
-        return lambda tensor: (
-            value() if session.sites.user_file(caller().f_code.co_filename) else real.__get__(tensor, torch.Tensor)
-        )
+    def is_cuda(tensor: torch.Tensor) -> bool:
+        """Libraries get the true answer, since they pick their kernels by it."""
+        return devices.in_use and bool(session.sites.user_file(caller().f_code.co_filename))
+
+    def get_device(original: Original, tensor: torch.Tensor) -> int:
+        return devices.current if devices.in_use and not called_by_torch() else original(tensor)
+
+    def to_host(original: Original, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        """Leaving a GPU makes a copy, which scripts rely on when they keep an average or the best weights."""
+        result = original(tensor, *args, **kwargs)
+        return result.clone() if result is tensor and devices.in_use and not called_by_torch() else result
+
+    def seed(original: Original, value: int) -> None:
+        # Virtual GPUs draw from the CPU's generator, so the rules must be told when a real one's would differ.
+        if not session.muted:
+            session.state("GPU seed", value)
+            if called_by_torch():
+                session.state("seed", value)
+        original(value)
 
     def set_device(original: Original, device: Any) -> None:
         if not called_by_torch():
@@ -111,7 +126,7 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         with replacing_batch_norm(functools.partial(global_batch_norm, reduce)) if shared else nullcontext():
             return nn.BatchNorm1d.forward(module, values)
 
-    torch.Tensor.is_cuda = property(for_users(lambda: True, "is_cuda"))
+    torch.Tensor.is_cuda = property(is_cuda)
     torch.cuda.Stream = torch.cuda.Event = Queue
     for name in TENSOR_TYPES:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
@@ -133,11 +148,9 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         Patch("torch.cuda", "get_rng_state", lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8)),
         Patch("torch.accelerator", "current_device_index", lambda original: devices.current),
         Patch("torch.accelerator", "current_accelerator", outside_torch(torch.device("cuda"))),
-        Patch(
-            "torch",
-            "Tensor.get_device",
-            lambda original, tensor: original(tensor) if called_by_torch() else devices.current,
-        ),
+        *(Patch("torch.cuda", name, seed) for name in ("manual_seed", "manual_seed_all")),
+        Patch("torch", "Tensor.get_device", get_device),
+        Patch("torch", "Tensor.cpu", to_host),
         Patch("torch", "Tensor.pin_memory", lambda original, tensor, *args, **kwargs: tensor),
         Patch("torch", "Tensor.record_stream", returning(None)),
         Patch("torch", "Tensor.type", cpu_type),

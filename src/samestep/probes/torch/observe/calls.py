@@ -11,15 +11,27 @@ from samestep.probes.pacing import Pacer
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
+from samestep.probes.torch.batches import map_batch
+from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.models import LOOSE, WRAPPERS, Entry, Models, has_class
+from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
-from samestep.recording.events import Input, Match, Normalise
+from samestep.recording.events import Input, Match, Normalise, WrapperCall
 
 # Lightning calls `training_step` through the module on several devices, and directly on one.
 TRANSPARENT = WRAPPERS | {"LightningModule"}
-WRITERS = {"backward", "all_gather", "all_gather_into_tensor", "__setitem__", "__iadd__", "__isub__", "__imul__"}
+WRITERS = {
+    "backward",
+    "all_gather",
+    "all_gather_into_tensor",
+    "all_gather_single",
+    "__setitem__",
+    "__iadd__",
+    "__isub__",
+    "__imul__",
+}
 MAX_READ_SIZE = 32
 # Given an input's key, the tensor and whether it enters a model: what to use, the match, and whether it was padded.
 Feed = Callable[[str, torch.Tensor, bool], tuple[torch.Tensor, Match, bool]]
@@ -27,13 +39,23 @@ Feed = Callable[[str, torch.Tensor, bool], tuple[torch.Tensor, Match, bool]]
 
 class Calls(TorchFunctionMode):
     def __init__(
-        self, session: Session, models: Models, states: States, lineage: Lineage, pacer: Pacer, feed: Feed | None
+        self,
+        session: Session,
+        models: Models,
+        states: States,
+        lineage: Lineage,
+        cuts: Cuts,
+        path: Path,
+        pacer: Pacer,
+        feed: Feed | None,
     ) -> None:
         super().__init__()
         self._session = session
         self._models = models
         self._states = states
         self._lineage = lineage
+        self._cuts = cuts
+        self._path = path
         self._pacer = pacer
         self._feed = feed
         self._entries: list[Entry] = []
@@ -45,9 +67,15 @@ class Calls(TorchFunctionMode):
 
     def _call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if session.muted or has_class(module, TRANSPARENT):
+        if session.muted:
+            return original(module, *args, **kwargs)
+        if has_class(module, TRANSPARENT):
+            if isinstance(module, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
+                session.emit(WrapperCall(session.step, session.sites.here(), module.require_backward_grad_sync))
             return original(module, *args, **kwargs)
         entry = self._models.entry(module)
+        if entry.stateful:
+            self._path.add(entry.name)
         if not self._entries:
             if not entry.stateful:  # a loss or a transform: its ops are watched like the script's own
                 return original(module, *args, **kwargs)
@@ -75,7 +103,7 @@ class Calls(TorchFunctionMode):
             self._states.snapshot(model, "train" if training else "eval")
         if not training:
             return arguments
-        return map_tensors(lambda path, tensor: self._input(f"{entry.key}|{path}", tensor, True), arguments)
+        return map_batch(lambda path, tensor: self._input(f"{entry.key}|{path}", tensor, True), arguments)
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -102,6 +130,7 @@ class Calls(TorchFunctionMode):
         session = self._session
         with compat.unobserved():
             plain = type(tensor) is torch.Tensor and not tensor.is_nested and tensor.layout == torch.strided
+            plain = plain and compat.has_values(tensor)
             if (
                 not plain
                 or tensor.grad_fn is not None
@@ -113,11 +142,13 @@ class Calls(TorchFunctionMode):
                 return tensor
             statistic = self._lineage.statistic(tensor)
             blob, array = blob_of(tensor)
+            cut_at = self._cuts.cut_at(tensor)
+            self._states.note_precision(tensor)
         if not session.replaying:
             session.store.put(array, blob.digest)
         tensor, match, padded = self._feed(key, tensor, to_model) if self._feed else (tensor, "", False)
         site = session.sites.here()
-        session.emit(Input(session.step, key, blob, site, to_model, session.tower, statistic, match, padded))
+        session.emit(Input(session.step, key, blob, site, to_model, session.tower, statistic, match, padded, cut_at))
         return tensor
 
     def _batch_norm(self, original: Original, *args: Any) -> torch.Tensor:
@@ -126,6 +157,9 @@ class Calls(TorchFunctionMode):
             return original(*args)
         entry = self._entries[-1] if self._entries else None
         key, name = (entry.key, entry.name) if entry else ("", "batch_norm")
-        sites = tuple(site for site in (entry.site if entry else None, session.sites.here()) if site)
-        session.emit(Normalise(session.step, key, name, len(values), sites, session.tower))
+        module = entry.module() if entry else None
+        is_layer = module is not None and compat.is_batch_norm(module)
+        made_at = entry.site if entry and is_layer else None
+        sites = tuple(site for site in (made_at, session.sites.here()) if site)
+        session.emit(Normalise(session.step, key, name, len(values), sites, session.tower, is_layer))
         return self.normalise(key, original, *args)

@@ -14,7 +14,6 @@ from samestep.recording.events import Census, Note, Site
 
 MAX_SAMPLES = 2048
 MAX_SECONDS = 1.5
-NUM_READ_TWICE = 8
 
 
 def take_census(session: Session, number: int, dataset: Any, generators: Generators) -> None:
@@ -24,15 +23,15 @@ def take_census(session: Session, number: int, dataset: Any, generators: Generat
 
     def item(index: int) -> tuple[str, ...]:
         # Equal seeds make an augmented sample the same on every rank.
-        generators.seed(0, made_too=False)
+        generators.seed(0)
         torch.default_generator.manual_seed(0)
         return field_digests(dataset[index])
 
     def items() -> Iterator[tuple[str, ...]]:
         for index in range(len(dataset)):
             fields = item(index)
-            if index < NUM_READ_TWICE:
-                random_fields.update(i for i, pair in enumerate(zip(fields, item(index))) if pair[0] != pair[1])
+            # A generator that we cannot seed may change a field only now and then, so every sample is read twice.
+            random_fields.update(i for i, pair in enumerate(zip(fields, item(index))) if pair[0] != pair[1])
             yield fields
 
     def read_all() -> None:

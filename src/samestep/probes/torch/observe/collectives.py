@@ -11,6 +11,7 @@ from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
+from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.tensors import dtype_name, tensors_in, to_array
 from samestep.recording.events import Collective, Completed
 from samestep.recording.sketch import checksum
@@ -35,10 +36,11 @@ def kind_of(op_name: str) -> str | None:
 
 
 class Collectives:
-    def __init__(self, session: Session, models: Models, gradients: Gradients) -> None:
+    def __init__(self, session: Session, models: Models, gradients: Gradients, path: Path) -> None:
         self._session = session
         self._models = models
         self._gradients = gradients
+        self._path = path
         self._numbers: Counter[str] = Counter()
         # A gloo group that is freed waits for its threads while holding the GIL, which they need to let go of our mode.
         self._kept_alive: dict[str, Any] = {}
@@ -62,6 +64,9 @@ class Collectives:
             digest_before = digest(to_array(sent[0]))
         if session.in_backward and sent and sent[0].numel() > 1:
             self._gradients.note_precision(sent[0])
+        if session.in_optimizer and "reduce" in kind and sent and sent[0].numel() > 1 and len(members) > 1:
+            self._gradients.optimizer_reduces = True
+        carries_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sent)
         session.emit(
             Collective(
                 session.step,
@@ -76,7 +81,10 @@ class Collectives:
                 reduction=compat.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
                 checksum=sum_before,
                 digest=digest_before,
-                drops_gradient=torch.is_grad_enabled() and kind == "all_gather" and any(t.requires_grad for t in sent),
+                drops_gradient=carries_gradient and kind in ("all_gather", "all_reduce"),
+                path=self._path.take(),
+                in_backward=session.in_backward,
+                equal_sizes=kind == "all_gather" and len({t.numel() for t in tensors_in(args[0])}) == 1,
             )
         )
         # Waiting here, even for an asynchronous call, puts a hung rank at the line that hangs.

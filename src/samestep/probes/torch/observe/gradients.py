@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
-from samestep.probes.torch.tensors import sketch_of, tensors_in
+from samestep.probes.torch.tensors import map_tensors, sketch_of, tensors_in
 from samestep.recording.events import FLOAT32_EPSILON, Backward, Site, Sketches
 
 MAX_PARTS = 16  # later backward passes of a step are added to the last part
@@ -36,14 +36,18 @@ class Gradients:
         self.loss_scale = 1.0
         self.epsilon = FLOAT32_EPSILON
         self.producer: Any = lambda tensor: None
-        self.before_backward: Any = lambda: None
+        self.before_backward: list[Callable[[], None]] = []
+        self.scale_sites: dict[str, Site | None] = {}
+        self.optimizer_reduces = self.optimizer_draws = False
 
     def patches(self) -> list[Patch]:
-        clippers = ("clip_grad_norm_", "clip_grad_value_")
+        # Knowing these saves two runs. Any other clip is seen through by shrinking the gradient until it does not bind.
+        clippers = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
         return [
             Patch("torch.autograd", "backward", self._backward),
             Patch("torch.autograd", "grad", self._grad),
             Patch("torch.amp", "GradScaler.scale", self._scale),
+            Patch("torch.amp", "GradScaler.load_state_dict", self._load_scale),
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
             Patch("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded", self._unshard),
@@ -93,7 +97,7 @@ class Gradients:
         if self._session.in_backward or not self._session.observing:
             return original(tensors, *args, **kwargs)
         self._announce(tensors)
-        result = self._run(True, original, tensors, *args, **kwargs)
+        result = self._run(True, original, self._shrunk(tensors), *args, **kwargs)
         self.edits.clear()
         self.clip_site = None
         self._keep_unclipped((tensor for _, tensor in self._models.all_tensors()), self.loss_scale)
@@ -106,17 +110,27 @@ class Gradients:
             inputs = tuple(inputs)
         if any(id(tensor) in self._hooked for tensor in tensors_in(inputs)):
             self._announce(outputs)
+            outputs = outputs if kwargs.get("create_graph") else self._shrunk(outputs)
         return self._run(False, original, outputs, inputs, *args, **kwargs)
+
+    def _shrunk(self, outputs: Any) -> Any:
+        factor = self._session.plan.gradient_factor
+        if factor == 1:
+            return outputs
+        with self._session.mute(), torch.enable_grad():
+            return map_tensors(lambda _, tensor: tensor * factor, outputs)
 
     def _announce(self, outputs: Any) -> None:
         session = self._session
-        self.before_backward()
+        for react in self.before_backward:
+            react()
         self._num_backwards += 1
+        session.num_backwards += 1
         loss = next(iter(tensors_in(outputs)), None)
         with compat.unobserved():
             value = float(compat.local(loss)) / self.loss_scale if loss is not None and loss.numel() == 1 else None
         op = None if loss is None else self.producer(loss)
-        session.emit(Backward(session.step, value, session.sites.here(), session.tower, op))
+        session.emit(Backward(session.step, value, session.sites.here(), session.tower, op, bool(session.modules)))
 
     def _run(self, accumulating: bool, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._session.in_backward, self._accumulating = True, accumulating
@@ -128,7 +142,12 @@ class Gradients:
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         with self._session.mute():
             self.loss_scale = compat.loss_scale(scaler)
+        self.scale_sites["used"] = self._session.sites.here()
         return original(scaler, outputs)
+
+    def _load_scale(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        self.scale_sites["loaded"] = self._session.sites.here()
+        original(*args, **kwargs)
 
     def _clear(self, original: Original, *args: Any, **kwargs: Any) -> None:
         self.clear_site = self._session.sites.here()

@@ -4,6 +4,7 @@ import itertools
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sized
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -11,12 +12,12 @@ from torch.utils.data import DataLoader, IterableDataset, RandomSampler
 
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import EVALUATION_BATCHES, Pacer, Pass
-from samestep.probes.patch import Original, Patch
+from samestep.probes.patch import Original, Patch, replace_in
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.census import take_census
-from samestep.probes.torch.observe.samples import Capture, Parcel
-from samestep.recording.events import Epoch, EpochEnd, Evaluate, Fetch, Loader, Order, Site, Skip
+from samestep.probes.torch.observe.samples import Capture, Parcel, random_state
+from samestep.recording.events import Epoch, EpochEnd, Evaluate, Fetch, Loader, Order, OrderStart, Site, Skip
 
 MAX_AUDITED_INDICES = 5_000_000
 MAX_CENSUSES = 3
@@ -36,6 +37,7 @@ class Loaders:
         self._sampler_sites: dict[int, Site | None] = {}
         self._datasets: list[tuple[Any, list[Pass]]] = []
         self.after_fetch: list[Callable[[Pass], None]] = []
+        self.with_batch: list[Callable[[Any], None]] = []
         if session.plan.mode != "rerun":
             session.at_finish.append(self._take_censuses)
 
@@ -43,6 +45,13 @@ class Loaders:
         def sampler_created(original: Original, sampler: Any, *args: Any, **kwargs: Any) -> None:
             self._sampler_sites[id(sampler)] = self._session.sites.here()
             original(sampler, *args, **kwargs)
+
+        def subclassed(kind: type[DataLoader], /, **kwargs: Any) -> None:
+            super(DataLoader, kind).__init_subclass__(**kwargs)
+            if "_get_iterator" in vars(kind):
+                replace_in(kind, "_get_iterator", self._iterate)
+
+        DataLoader.__init_subclass__ = classmethod(subclassed)
 
         def work(original: Original, *args: Any, **kwargs: Any) -> None:
             compat.leave_modes()
@@ -52,6 +61,7 @@ class Loaders:
         return [
             Patch("torch.utils.data", "DataLoader.__init__", self._create),
             Patch("torch.utils.data", "DataLoader.__iter__", self._iterate),
+            Patch("torch.utils.data", "DataLoader._get_iterator", self._iterate),  # subclasses call it directly
             Patch("torch.utils.data", "DataLoader.__len__", self._length),
             Patch("torch.utils.data", "DataLoader._index_sampler", self._index_sampler),
             Patch("torch.utils.data", "DistributedSampler.__init__", sampler_created),
@@ -66,8 +76,8 @@ class Loaders:
         with session.mute():
             sizes = _size(loader.dataset), _size(loader, DataLoader.__len__)
         event = Loader(session.step, session.sites.here(), type(loader.dataset).__name__, *sizes)
-        self._created[loader] = event, self._ordinals[event.site, event.dataset_size]
-        self._ordinals[event.site, event.dataset_size] += 1
+        self._created[loader] = event, self._ordinals[str(event.site), event.dataset_size]
+        self._ordinals[str(event.site), event.dataset_size] += 1
         session.emit(event)
 
     def _length(self, original: Original, loader: DataLoader) -> int:
@@ -87,29 +97,51 @@ class Loaders:
     def _batches(self, loader: DataLoader) -> Iterator[Any]:
         """Lazy, so that the sampler draws its seed when it would have anyway."""
         current = self._passes[loader]
-        batches = self._audit(loader, current.key)
-        if batches is None:
-            yield from compat.batches_of_indices(loader)
+        batches, rest = self._audit(loader, current.key)
+        if rest is not None:
+            yield from itertools.chain(batches, rest)
         elif self._session.replaying or loader.batch_sampler is None:
             yield from batches  # the reference reads ready-made batches for itself, so it could not follow a skip
         else:
             yield from self._pacer.shortened(current, batches)
 
-    def _audit(self, loader: DataLoader, key: str) -> list[Any] | None:
+    def _audit(self, loader: DataLoader, key: str) -> tuple[list[Any], Iterator[Any] | None]:
+        """The batches of indices that were taken from the sampler, and what is left of it unless that was all."""
         sampler = compat.batches_of_indices(loader)
-        length = None if isinstance(loader.dataset, IterableDataset) else _size(sampler)
+        length, rest = _size(sampler), iter(sampler)
         if length is None or length * (_batch_size(loader) or 1) > MAX_AUDITED_INDICES:
-            return None
+            return [], rest
+        batches = list(itertools.islice(rest, 1))
+        before = random_state()
         # A sampler may yield a few more than its length says, or never end.
-        batches = list(itertools.islice(sampler, 2 * length + 2))
+        batches += itertools.islice(rest, 2 * length + 1)
+        if random_state() != before:
+            self._session.note("altered", "a sampler made an epoch's random draws at its start", even_muted=True)
         if len(batches) > 2 * length + 1:
-            return None
+            return batches, rest
+        if (indices := self._indices(batches)) is not None:
+            self._session.emit(Order(self._session.step, key, indices, len(batches)))
+        return batches, None
+
+    def _audit_own(self, loader: DataLoader, key: str) -> None:
+        """What one device would have read. A replay has no other use for its sampler."""
+        if isinstance(loader.dataset, IterableDataset):
+            return
+        batches, rest = self._audit(loader, key)
+        if rest is not None and self._session.is_reference:
+            wanted = sum(map(len, self._session.source.fetches(key)))
+            indices = self._indices(list(itertools.islice(itertools.chain(batches, rest), wanted)))
+            if indices is not None:
+                self._session.emit(OrderStart(self._session.step, key, indices))
+
+    def _indices(self, batches: list[Any]) -> np.ndarray | None:
         indices = [index for batch in batches for index in (batch if hasattr(batch, "__len__") else [batch])]
         try:
-            self._session.emit(Order(self._session.step, key, np.array(indices, np.int64), len(batches)))
+            return np.array(indices, np.int64).reshape(len(indices))
         except (TypeError, ValueError):
-            self._session.note("unchecked", "the epoch order of a sampler whose keys are not numbers")
-        return batches
+            text = "the epoch order of a sampler whose keys are not numbers"
+            self._session.note("unchecked", text, even_muted=True)
+            return None
 
     def _iterate(self, original: Original, loader: DataLoader) -> Any:
         session = self._session
@@ -131,18 +163,27 @@ class Loaders:
                     any(isinstance(s, RandomSampler) or getattr(s, "shuffle", None) is True for s in samplers),
                     tuple(dict.fromkeys(entry for entry in sites if entry)),
                     batched=loader.batch_sampler is not None,
+                    samplers=tuple(type(sampler).__name__ for sampler in samplers),
+                    dataset_type=type(loader.dataset).__name__,
+                    sampler_epoch=_sampler_epoch(samplers),
                 )
             )
             parcels = self._feed(loader, current.key) if self._feed else None
             if parcels is not None:
-                self._audit(loader, current.key)
-                return _Batches(self, loader, current, parcels)
+                current.skipped = session.source.num_skipped(current.key)
+                self._audit_own(loader, current.key)
+                return _Batches(self, loader, current, parcels, cache(partial(self._unused_iterator, original, loader)))
             collate = loader.collate_fn
             loader.collate_fn = Capture(collate, loader.batch_sampler is not None)
             try:
-                return _Batches(self, loader, current, original(loader))
+                real = original(loader)
+                return _Batches(self, loader, current, real, lambda: real)
             finally:
                 loader.collate_fn = collate
+
+    def _unused_iterator(self, original: Original, loader: DataLoader) -> Any:
+        with self._session.mute():
+            return original(loader)
 
     def _dataset_number(self, dataset: Any, current: Pass) -> int:
         number = next((i for i, (known, _) in enumerate(self._datasets) if known is dataset), len(self._datasets))
@@ -184,12 +225,18 @@ class Loaders:
         self._pacer.fetched(current)
         for react in self.after_fetch:
             react(current)
+        for take in self.with_batch:
+            take(parcel.batch)
         return parcel.batch
 
 
 class _Batches:
-    def __init__(self, loaders: Loaders, loader: DataLoader, current: Pass, parcels: Iterator[Parcel]) -> None:
-        self._loaders, self._loader, self._pass, self._parcels = loaders, loader, current, parcels
+    """Stands for a loader's iterator. `real` gives that, for whatever else the script asks of it."""
+
+    def __init__(
+        self, loaders: Loaders, loader: DataLoader, current: Pass, parcels: Iterator[Parcel], real: Callable[[], Any]
+    ) -> None:
+        self._loaders, self._loader, self._pass, self._parcels, self._real = loaders, loader, current, parcels, real
 
     def __iter__(self) -> "_Batches":
         return self
@@ -201,7 +248,7 @@ class _Batches:
         return len(self._loader)
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self._parcels, name)
+        return getattr(self._real(), name)
 
 
 class _Audited:
@@ -229,6 +276,11 @@ def _samplers(loader: DataLoader) -> list[Any]:
         inner = (getattr(sampler, name, None) for name in ("batch_sampler", "sampler"))
         found += [entry for entry in inner if entry is not None and not any(entry is known for known in found)]
     return found
+
+
+def _sampler_epoch(samplers: list[Any]) -> int | None:
+    epochs = (getattr(sampler, "epoch", None) for sampler in samplers if hasattr(sampler, "set_epoch"))
+    return next((epoch for epoch in epochs if isinstance(epoch, int)), None)
 
 
 def _batch_size(loader: DataLoader) -> int | None:

@@ -110,7 +110,9 @@ class Models:
             buffer_kind = "running-statistic" if compat.is_batch_norm(module) else "buffer"
             for held, kind in ((compat.own_parameters(module), "parameter"), (compat.own_buffers(module), buffer_kind)):
                 for key, tensor in held.items():
-                    if tensor is None or id(tensor) in seen or nn.parameter.is_lazy(tensor) or tensor.is_meta:
+                    if tensor is None or id(tensor) in seen or nn.parameter.is_lazy(tensor):
+                        continue
+                    if not compat.has_values(tensor):
                         continue
                     seen.add(id(tensor))
                     name = f"{model}:{path}.{key}" if path else f"{model}:{key}"

@@ -9,6 +9,7 @@ from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.collectives import Collectives
+from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.lineage import Lineage
@@ -34,6 +35,7 @@ class Ops(compat.DispatchMode):
         draws: Draws,
         collectives: Collectives,
         lineage: Lineage,
+        cuts: Cuts,
         tracer: Tracer,
     ) -> None:
         super().__init__()
@@ -43,6 +45,7 @@ class Ops(compat.DispatchMode):
         self._draws = draws
         self._collectives = collectives
         self._lineage = lineage
+        self._cuts = cuts
         self._tracer = tracer
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
@@ -51,8 +54,11 @@ class Ops(compat.DispatchMode):
         namespace, name, random, mutates = _classify(op)
         if namespace == "c10d":
             result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))
-            self._lineage.shared(tensors_in(args))
+            self._lineage.shared(tensors := tensors_in(args))
+            for tensor in tensors:
+                self._states.changed(tensor)
             return result
+        self._gradients.optimizer_draws |= random and session.in_optimizer
         if namespace != "aten" or session.in_optimizer or not session.observing:
             return op(*args, **kwargs)
 
@@ -63,10 +69,10 @@ class Ops(compat.DispatchMode):
         with torch._C.DisableTorchFunction():
             result = self._tracer.run(op, args, kwargs, call) if self._tracer.tracing else call()
             if not session.in_backward:
-                self._after_forward(name, mutates, args, result)
+                self._after_forward(name, mutates, op.is_view, args, result)
         return result
 
-    def _after_forward(self, name: str, mutates: bool, args: tuple[Any, ...], result: Any) -> None:
+    def _after_forward(self, name: str, mutates: bool, is_view: bool, args: tuple[Any, ...], result: Any) -> None:
         session = self._session
         if name == "_local_scalar_dense":
             self._lineage.read(args[0], result)
@@ -77,8 +83,22 @@ class Ops(compat.DispatchMode):
                 self._states.wrote(tensor, site)
             if name in SCALING and site and not session.modules:
                 self._gradients.edits[site] = None
-        outputs = tensors_in(result)
-        if outputs and outputs[0].numel() == 1 and not self._tracer.tracing:
-            self._tracer.reduction(name, tensors_in(args), outputs)
-        if outputs and not session.modules:
-            self._lineage.follow(name, args, tensors_in(args), outputs)
+        operands, outputs = tensors_in(args), tensors_in(result)
+        if not outputs or outputs[0].is_meta:
+            return
+        self._note_use(name, mutates, is_view, operands, outputs)
+        if outputs[0].numel() == 1:
+            self._tracer.scaling(name, args)
+            if not self._tracer.tracing:
+                self._tracer.reduction(name, operands, outputs)
+        if not session.modules:
+            self._lineage.follow(name, args, operands, outputs)
+
+    def _note_use(self, name: str, mutates: bool, is_view: bool, operands: list[Any], outputs: list[Any]) -> None:
+        differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
+        if differentiable:
+            self._states.note_precision(outputs[0])
+        leaves = {compat.address(tensor): tensor for tensor in operands if tensor.grad_fn is None}
+        if differentiable or (self._session.modules and not is_view):
+            self._states.used(name, compat.address(operands[0]) if mutates and operands else None, leaves)
+        self._cuts.used(name, is_view, leaves, outputs)

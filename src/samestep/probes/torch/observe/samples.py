@@ -11,8 +11,9 @@ import torch
 
 from samestep.probes.chance import Generators
 from samestep.probes.torch import compat
-from samestep.probes.torch.tensors import tensors_in, to_array
-from samestep.recording.store import digest
+from samestep.probes.torch.batches import batch_tensors
+from samestep.probes.torch.tensors import to_array
+from samestep.recording.store import digest, sample_digest
 
 
 class _CompactPickler(pickle.Pickler):
@@ -88,13 +89,13 @@ class Capture:
 
     def __call__(self, samples: Any) -> Parcel:
         listed = samples if self.batched and isinstance(samples, list) else [samples]
-        digests = tuple(digest("".join(field_digests(sample)).encode())[:16] for sample in listed)
+        digests = tuple(sample_digest(field_digests(sample)) for sample in listed)
         pickled = freeze(samples) if listed is samples else None
         before = random_state()
         batch = self.collate(samples)
         if pickled is not None:
             # A collate_fn that masks or mixes at random cannot be repeated, so its result is kept too.
-            pickled += freeze(tensors_in(batch) if random_state() != before else None) or b""
+            pickled += freeze(batch_tensors(batch) if random_state() != before else None) or b""
         return Parcel(batch, digests, pickled)
 
 

@@ -1,6 +1,6 @@
 """Records each model's weights and buffers around a step, and the lines that write to them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, Literal
 
 import numpy as np
@@ -10,29 +10,61 @@ from samestep.probes.room import require_room
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
-from samestep.probes.torch.tensors import blob_of, sketch_of
+from samestep.probes.torch.tensors import blob_of, dtype_name, sketch_of
 from samestep.recording.events import Site, State, Value
 
 Moment = Literal["train", "eval", "updated"]
+OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 class States:
     def __init__(self, session: Session, models: Models) -> None:
         self._session = session
         self._models = models
-        self._written: dict[int, Site | None] = {}
+        self._written: dict[int, tuple[Site | None, bool]] = {}
+        self._read: set[int] = set()
+        self._overwritten: set[int] = set()
+        self._addresses: dict[str, int] = {}  # as this step found them
+        self._updated: set[str] = set()
+        self._first_weights: dict[int, str] = {}  # by address: the models that were entered, and never updated
+        self._outdated: set[str] = set()
         self._latest: dict[str, tuple[str, np.ndarray]] = {}
         self._budgeted: set[str] = set()
-        self._taken: dict[tuple[str, str], None] = {}
+        self._taken: dict[tuple[str, Moment], None] = {}
         self.after_snapshot: list[Callable[[str, Moment], None]] = []
-        session.at_step_end.append(self._taken.clear)
+        per_step = self._taken, self._read, self._overwritten, self._addresses, self._first_weights, self._outdated
+        session.at_step_end += [found.clear for found in per_step]
         torch.nn.modules.module.register_module_buffer_registration_hook(self._buffer_assigned)
 
     def wrote(self, tensor: torch.Tensor, site: Site | None) -> None:
-        self._written[compat.address(tensor)] = site
+        self._written[compat.address(tensor)] = site, not self._session.modules
+        self.changed(tensor)
+
+    def changed(self, tensor: torch.Tensor) -> None:
+        """Weights that change after a model's first forward pass, and before it trains, show that to be a trial."""
+        if self._first_weights and (model := self._first_weights.get(compat.address(tensor))):
+            self._outdate([model])
+
+    def still_setting_up(self) -> None:
+        self._outdate(self._first_weights.values())
+
+    def _outdate(self, models: Iterable[str]) -> None:
+        if not self._session.num_backwards and not self._session.modules:
+            self._outdated.update(models)
+
+    def used(self, name: str, target: int | None, addresses: Iterable[int]) -> None:
+        """An op of a forward pass took these tensors, and wrote to `target`."""
+        self._read.update(address for address in addresses if address != target and address not in self._overwritten)
+        if target is not None and name in OVERWRITES:
+            self._overwritten.add(target)
+
+    def note_precision(self, tensor: torch.Tensor) -> None:
+        session = self._session
+        if tensor.dtype in (torch.float16, torch.bfloat16) and session.plan.precision == "ask":
+            session.note("half", dtype_name(tensor))
 
     def _buffer_assigned(self, module: Any, name: str, tensor: torch.Tensor | None) -> None:
-        if tensor is not None and not torch.nn.parameter.is_lazy(tensor):
+        if tensor is not None and not torch.nn.parameter.is_lazy(tensor) and compat.has_values(tensor):
             self.wrote(tensor, self._session.sites.here())
 
     def used_models(self) -> list[str]:
@@ -40,8 +72,15 @@ class States:
 
     def snapshot(self, model: str, moment: Moment) -> None:
         """Once for each model and moment of a step."""
-        if (model, moment) in self._taken:
+        if model in self._outdated and moment != "updated":
+            self._outdated.discard(model)
+            for earlier in [taken for name, taken in self._taken if name == model and taken != moment]:
+                self._take(model, earlier)
+        elif (model, moment) in self._taken:
             return
+        self._take(model, moment)
+
+    def _take(self, model: str, moment: Moment) -> None:
         self._taken[model, moment] = None
         session = self._session
         with compat.unobserved():
@@ -52,14 +91,26 @@ class States:
                 self._budgeted.add(model)
                 self._check_room(model, [tensor for _, tensor, _ in tensors])
             values = {name: self._value(name, tensor, kind) for name, tensor, kind in tensors}
-        session.emit(State(session.step, moment, model, values, session.sites.here()))
+            addresses = {name: compat.address(tensor) for name, tensor, _ in tensors}
+        unread: list[str] = []
+        if moment == "updated":
+            self._updated.add(model)
+            unread = [name for name, now in addresses.items() if not self._read & {now, self._addresses.get(name)}]
+        else:
+            self._addresses.update(addresses)
+            if model not in self._updated:
+                self._first_weights.update({addresses[name]: model for name, _, kind in tensors if kind == "parameter"})
+        session.emit(State(session.step, moment, model, values, session.sites.here(), tuple(unread)))
         for react in self.after_snapshot:
             react(model, moment)
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Any) -> Value:
         if not compat.is_row_sharded_only(tensor):
             self._session.refuse(f"{name} is laid out as {tensor.placements}; only data parallelism can be checked")
+        if kind == "parameter":
+            self.note_precision(tensor)
         blob, array = blob_of(tensor)
+        written_at, written_outside = self._written.get(compat.address(tensor), (None, False))
         if self._latest.get(name, ("",))[0] != blob.digest:
             self._latest[name] = blob.digest, sketch_of(tensor, array)
             if not self._session.replaying:
@@ -69,13 +120,13 @@ class States:
             self._latest[name][1],
             "frozen" if kind == "parameter" and not tensor.requires_grad else kind,
             sharded=compat.shard_offset(tensor) is not None,
-            written_at=self._written.get(compat.address(tensor)),
+            written_at=written_at,
+            written_outside=written_outside,
         )
 
     def _check_room(self, model: str, tensors: list[torch.Tensor]) -> None:
         session = self._session
-        size = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
-        trained = sum(tensor.numel() * tensor.element_size() for tensor in tensors if tensor.requires_grad)
+        sizes = [(tensor.numel() * tensor.element_size(), tensor.requires_grad) for tensor in tensors]
         on_host = all(compat.local(tensor).device.type == "cpu" for tensor in tensors)
         sharded = any(compat.shard_offset(tensor) is not None for tensor in tensors)
-        require_room(session, model, size, trained, on_host * (1 if sharded else session.num_devices))
+        require_room(session, model, sizes, on_host * (1 if sharded else session.num_devices))

@@ -2,6 +2,7 @@
 
 import weakref
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -48,6 +49,7 @@ class Steps:
         self._labels: dict[int, str] = {}
         self._nesting = 0
         self._recorded = False
+        self._update: Update | None = None  # written down only once the step has finished
         self.after_creation: list[Callable[[], None]] = []
         register_optimizer_step_pre_hook(self._before)
         register_optimizer_step_post_hook(self._after)
@@ -62,6 +64,8 @@ class Steps:
                 site = self._session.sites.here()
                 if not self._session.muted and not self._session.count(kind, site):
                     self._session.emit(Landmark(self._session.step, kind, site))
+                if kind in ("wrap", "optimizer"):
+                    self._states.still_setting_up()
                 return original(*args, **kwargs)
 
             return around
@@ -109,6 +113,7 @@ class Steps:
         if session.in_backward:
             session.refuse("the optimizer steps inside the backward pass, so no whole gradient ever exists")
         session.in_optimizer, self._recorded = True, False
+        self._gradients.optimizer_reduces = self._gradients.optimizer_draws = False
         if (closure := closure_of(args, kwargs)) is None:
             self._record(optimizer)
             return None
@@ -148,7 +153,7 @@ class Steps:
             }
             copies = sorted(gradients.pending() - optimised - set(named))
             scale = getattr(optimizer, "grad_scale", None)  # a fused optimizer unscales by itself
-            update = Update(
+            self._update = Update(
                 session.step,
                 self._label(optimizer),
                 session.sites.here(),
@@ -168,11 +173,16 @@ class Steps:
                 clear_site=gradients.clear_site,
                 epsilon=gradients.epsilon,
                 skipped=skipped or bool(getattr(optimizer, "found_inf", False)),
+                loss_scale=gradients.loss_scale,
+                scale_sites=tuple(filter(None, gradients.scale_sites.values())),
             )
-        session.emit(update)
 
     def _conclude(self, optimizer: Optimizer) -> None:
         session = self._session
+        if self._update:
+            gradients = self._gradients
+            session.emit(replace(self._update, reduces=gradients.optimizer_reduces, draws=gradients.optimizer_draws))
+            self._update = None
         if session.observing:
             owners = [self._models.name(parameter).partition(":")[0] for parameter in parameters_of(optimizer)]
             for model in dict.fromkeys([*self._states.used_models(), *owners]):

@@ -9,7 +9,7 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.tensors import from_array, summarise, tensors_in, to_array
-from samestep.recording.events import MAX_REDUCTIONS_PER_STEP, Blob, Op, Site
+from samestep.recording.events import MAX_REDUCTIONS_PER_STEP, Blob, Op, Scaling, Site
 
 MAX_STORED_SIZE = 4096
 UNINITIALISED = ("empty", "new_empty", "resize")
@@ -41,7 +41,21 @@ class Tracer:
             and session.count("reduction") < MAX_REDUCTIONS_PER_STEP
         ):
             site = session.sites.here()
-            self._emit(name, f"{site}|{name}", site, self._module(), operands, outputs)
+            self._emit(name, f"{_place(site)}|{name}", site, self._module(), operands, outputs)
+
+    def scaling(self, name: str, args: tuple[Any, ...]) -> None:
+        session, name = self._session, name.rstrip("_")
+        if name not in ("mul", "div") or not torch.is_grad_enabled():
+            return
+        carries = [getattr(operand, "requires_grad", False) for operand in args[:2]]
+        if carries == [True, False] or (carries == [False, True] and name == "mul"):
+            with compat.unobserved():
+                other = args[carries.index(False)]
+                number = compat.local(other).item() if isinstance(other, torch.Tensor) else other
+            if number and not isinstance(number, complex) and session.count(Scaling) < MAX_REDUCTIONS_PER_STEP:
+                session.emit(
+                    Scaling(session.step, session.sites.here(), float(number if name == "mul" else 1 / number))
+                )
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         session, name = self._session, compat.op_name(op)
@@ -51,10 +65,10 @@ class Tracer:
         # Activation checkpointing runs forward ops, with gradients on, inside the backward pass.
         if session.in_backward and (node := compat.running_node()) and not torch.is_grad_enabled():
             (site, module), backward = self._nodes.get(node[0], (site, module)), True
-            key = f"{site}|{module.partition(':')[2]}|{node[1]}|{name}"
+            key = f"{_place(site)}|{module.partition(':')[2]}|{node[1]}|{name}"
         else:
             self._nodes.setdefault(compat.latest_node(), (site, module))
-            key = f"{site}|{module.partition(':')[2]}|{name}"
+            key = f"{_place(site)}|{module.partition(':')[2]}|{name}"
         instance = f"{key}|{session.count('op', key, session.tower)}"
         operands = tensors_in((args, kwargs))
         inputs = tuple(dict.fromkeys(n for tensor in operands if (n := self.producer(tensor)) is not None))
@@ -83,13 +97,18 @@ class Tracer:
             operands=summaries,
             constants=tuple(value for value in args if isinstance(value, float)),
             stored=stored,
+            recomputable=torch.Tag.nondeterministic_seeded not in op.tags,
         )
         for output in outputs:
             self._producers[compat.storage_key(output)] = self._number
         return result
 
     def _graft(self, output: torch.Tensor, stored: str) -> None:
-        array = self._session.store.get(Blob(stored, to_array(output).dtype.name, tuple(output.shape)))
+        session = self._session
+        shape = (-1, *output.shape) if session.plan.graft_rows else tuple(output.shape)
+        array = session.store.get(Blob(stored, to_array(output).dtype.name, shape))
+        if session.plan.graft_rows:
+            array = array[session.rank]
         with compat.unobserved():
             output.copy_(from_array(array, output))
 
@@ -126,3 +145,8 @@ def _frozen(value: Any) -> bytes:
     with compat.unobserved():
         torch.save(value, buffer)
     return buffer.getvalue()
+
+
+def _place(site: Site | None) -> str:
+    """With the library's line, since under a trainer all ops have the same line of the user's."""
+    return f"{site} {site.library.line}" if site and site.library else str(site)

@@ -1,0 +1,167 @@
+"""Runs that test the reference itself: its guesses, its order of rows, and what clipping may be hiding."""
+
+from dataclasses import replace
+
+from samestep.analysis import doubts, fit, gradients, replicas, row_order, samples
+from samestep.analysis.evidence import JOINS, Evidence, WhatIf
+from samestep.analysis.gradients import Gap
+from samestep.pipeline.experiment import at_step, last_step, open_gaps
+from samestep.pipeline.runs import Runs, reached
+from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Input
+from samestep.rules import registry
+
+MAX_NAMES_TRIED = 3
+ORDER_STEPS = 3  # an order that matters does so at every step
+ORDER_MATTERS = 0.03  # summing in another order can flip a ReLU, which moves a deep network's gradient up to this far
+SHRINK = 2.0**-20  # a power of two changes no rounding, and this one takes any usual gradient below any usual limit
+SHRINK_IN_HALF = 2.0**-8  # float16 would underflow
+# A control that moves the gradient by less than this share of the gap leaves the gap standing.
+SURVIVES = 0.1
+
+
+def control_rewrites(evidence: Evidence, runs: Runs) -> Evidence:
+    """A variable may only look like a batch size. If the gap closes when it is left alone, it was none."""
+    explained, still_open = registry.explanations(evidence, runs.options.allow)
+    if not still_open and not any(finding.cause == "gradient-scale" for finding in explained):
+        return evidence
+    gap = (still_open or evidence.gaps)[0]
+    sizes, counts = (
+        [guess.subject for guess in evidence.guesses(gap.step, kind)] for kind in ("batch-size", "world-size")
+    )
+    choices = [sizes] if sizes else []
+    choices += [[name] for names in (sizes, counts) if len(names) > 1 for name in names[:MAX_NAMES_TRIED]]
+    for names in choices:
+        run = runs.reference(f"replaying with {', '.join(names)} left alone", last_step(evidence), leave_alone=names)
+        control = replace(evidence, compared_reference=run.recording) if reached(run, gap.step) else None
+        new = at_step(control, gap.step) if control else None
+        if control is None or new is None:
+            continue
+        if names == sizes and not gradients.differing(new.expected, gap.expected):
+            break  # none of them enters the gradient
+        # A batch size that turns a sum into a mean is one. Without it, a missing division would look right.
+        divides = _is_multiple(new, gap) and (names[0] in counts or doubts.is_summed(control, gap.step))
+        if new.size < gap.size / 2 and not divides:
+            runs.keep_in_reference(leave_alone=names)
+            return control if evidence.compared_reference else replace(evidence, reference=run.recording)
+    return evidence
+
+
+def _is_multiple(one: Gap, other: Gap) -> bool:
+    return fit.common_factor(replace(one, observed=other.expected, names=list(one.expected))) is not None
+
+
+def control_factor(evidence: Evidence, runs: Runs) -> Evidence:
+    gap = evidence.gaps[0] if evidence.gaps else None
+    if gap is None or not doubts.needs_first_shard(evidence, gap) or not fit.reweigh(gap):
+        return evidence
+    run = runs.reference("replaying one shard alone", gap.step, first_shard=True)
+    return replace(evidence, first_shard=run.recording) if reached(run, gap.step) else evidence
+
+
+def control_joins(evidence: Evidence, runs: Runs) -> Evidence:
+    """Tensors that were joined rightly give the same gradient in either order of the shards."""
+    gap = open_gaps(evidence, runs)[0]
+    if not evidence.guesses(gap.step, *JOINS) or _only_constant_draws(evidence, gap.step):
+        return replace(evidence, joins_hold=None)
+    run = runs.reference("joining the shards in another order", gap.step, reverse=True)
+    new = at_step(replace(evidence, compared_reference=run.recording), gap.step) if reached(run, gap.step) else None
+    holds = new is not None and (
+        not gap.tolerance.exceeded(new.expected, gap.expected)
+        or gradients.relative(new.expected, gap.expected) < SURVIVES * gap.size
+    )
+    return replace(evidence, joins_hold=holds)
+
+
+def _only_constant_draws(evidence: Evidence, step: int) -> bool:
+    _, reference = evidence.pair
+    draws = reference.of(Draw, step) if reference else []
+    return not evidence.guesses(step, "input") and all(draw.constant for draw in draws)
+
+
+def tame(evidence: Evidence, runs: Runs) -> Evidence:
+    """Chance that cannot be replayed is taken out, and both runs are made again."""
+    one = evidence.one
+    if one is None or evidence.tamed or evidence.compared_ranks:
+        return evidence
+    steps = [gap.step for gap in evidence.gaps]
+    misjoined = evidence.joins_hold is False and any(evidence.guesses(step, "draw") for step in steps)
+    if not misjoined and not any(one.of(Chance, step) or samples.draws_on_merged_axis(one, step) for step in steps):
+        return evidence
+    last = last_step(evidence)
+    ranks = runs.record(tame=True)
+    reference = None if ranks.problem else runs.first_reference(last)
+    if reference is None or not reached(reference, last):
+        runs.restore(evidence.ranks)
+        return evidence
+    return replace(
+        evidence, compared_ranks=ranks.recording, compared_reference=reference.recording, tamed=True, joins_hold=None
+    )
+
+
+def control_row_order(evidence: Evidence, runs: Runs) -> Evidence:
+    """The reference holds the ranks' rows one rank after another, which may not be how one device holds them."""
+    agreeing = [gap for gap in evidence.comparisons[:ORDER_STEPS] if not gap.names]
+    if evidence.one is None or evidence.dealt or not agreeing:
+        return evidence
+    last = agreeing[-1].step
+    order = row_order.one_devices_order(evidence.ranks.ranks, evidence.one, last)
+    if not order:
+        return evidence
+    run = runs.reference("replaying in one device's order", last, row_order=order)
+    ordered = replace(evidence, compared_reference=run.recording) if reached(run, last) else None
+    pairs = [(gap, new) for gap in agreeing if ordered and (new := at_step(ordered, gap.step))]
+    moved = [(gap, new) for gap, new in pairs if new.names and new.size > ORDER_MATTERS]
+    if ordered is None or (moved and not _is_exact(ordered, moved[0][0].step)):
+        return replace(evidence, unchecked=(*evidence.unchecked, "whether the order of a batch's rows matters"))
+    if not moved or 2 * len(moved) <= len(pairs):
+        return evidence
+    gap, new = moved[0]
+    what_if = WhatIf(gap.step, new.size, gap.size, True, True, new.names)
+    return replace(evidence, what_ifs={**evidence.what_ifs, "row_order": what_if})
+
+
+def _is_exact(evidence: Evidence, step: int) -> bool:
+    """Whether the reference made all its inputs itself, and every draw followed its rows."""
+    _, reference = evidence.pair
+    if reference is None or reference.of(Chance, step):
+        return False
+    inputs = [entry for entry in reference.of(Input, step) if entry.to_model]
+    merged = [draw for draw in samples.draws_on_merged_axis(reference, step) if not draw.constant]
+    drawn_early = any(not draw.module and not draw.constant for draw in reference.of(Draw, step))
+    return not merged and not drawn_early and all(entry.match != "substituted" for entry in inputs)
+
+
+def see_past_clipping(evidence: Evidence, runs: Runs) -> Evidence:
+    """Whoever clips, and however, no limit binds on a gradient that is small enough."""
+    if not any(_may_hide_a_scale(gap) for gap in evidence.comparisons):
+        return evidence
+    coarse = any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.comparisons)
+    last, shrink = last_step(evidence), {"gradient_factor": SHRINK_IN_HALF if coarse else SHRINK}
+    ranks = runs.rerun("looking behind the clipping", last, **shrink)
+    reference = runs.reference("looking behind the clipping on 1 rank", last, **shrink)
+    if not (reached(ranks, last) and reached(reference, last)):
+        return replace(evidence, unchecked=(*evidence.unchecked, "a wrong scale that clipping hides"))
+    shrunk = replace(evidence, compared_ranks=ranks.recording, compared_reference=reference.recording, shrunk=True)
+    if not any(fit.common_factor(gap) or fit.reweigh(gap) for gap in shrunk.gaps):
+        return evidence
+    runs.keep_in_rerun(**shrink)
+    runs.keep_in_reference(**shrink)
+    return shrunk
+
+
+def _may_hide_a_scale(gap: Gap) -> bool:
+    if replicas.unsynced(gap.ranks) and not gap.ranks[0].reduces:
+        return False
+    seen = gradients.seen_unclipped(gap.ranks, gap.reference)
+    own = [gap.reference]
+    if gradients.is_edited(own, gradients.unclipped(own) if seen else gradients.applied(own)):
+        return True
+    # A limit that binds on the ranks alone leaves a factor that is no round number, or none at all.
+    if seen or not gap.names or gap.ranks[0].clip_site:
+        return False
+    factor = fit.common_factor(gap)
+    return bool(gap.ranks[0].edits) and (factor is None or not _is_round(factor[0]))
+
+
+def _is_round(factor: float) -> bool:
+    return any(abs(value - round(value)) < 1e-3 and round(value) > 1 for value in (factor, 1 / factor))

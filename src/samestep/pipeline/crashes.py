@@ -1,0 +1,76 @@
+"""Finds out whose a crash is, before the script is blamed for it."""
+
+import re
+from dataclasses import dataclass
+
+from samestep.launch.supervisor import Run
+from samestep.pipeline.runs import Runs
+from samestep.recording.events import EMULATED, Skip
+
+NEEDS_A_GPU = re.compile(r"CUDA|[Tt]riton|libcuda|nvcc|NVIDIA|flash.attn")
+MENTIONS_A_STAND_IN = re.compile(r"[Gg]loo|\bCPU\b|['\"]cpu['\"]|\bcuda\b|samestep")
+# Unobserved, a script is faster. A run that lasts this much longer than the one that crashed has got past that point.
+PATIENCE_FACTOR, PATIENCE_SECONDS = 2, 20
+REPORT = "This is a fault in samestep, and says nothing about the script: please report it"
+
+
+@dataclass(frozen=True)
+class Crash:
+    reason: str
+    output: str
+    ours: bool = False
+
+
+def attribute(run: Run, runs: Runs, one_rank: bool = False) -> Crash:
+    step = max((event.step for process in run.recording.processes for event in process.events[-1:]), default=1)
+    seconds = min(runs.options.timeout, PATIENCE_FACTOR * run.seconds + PATIENCE_SECONDS)
+    control = runs.crash_control("unobserved", step, seconds, one_rank)
+    if not control.crashed:
+        return Crash(_ours(run, control, step, one_rank), run.output, ours=True)
+    # What it printed with no observer is the script's own.
+    problem, output = (run.problem if _last_line(control) == _last_line(run) else control.problem), control.output
+    if EMULATED not in control.recording.notes("altered"):
+        needs_gpu = NEEDS_A_GPU.search(output[-600:]) and not _on_real_gpus(run)
+        return Crash(
+            _needs_a_gpu(problem) if needs_gpu else f"{problem}, and does so with samestep's observers off", output
+        )
+    return _with_virtual_gpus(control, runs.crash_control("plain", step, seconds, one_rank), problem)
+
+
+def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
+    if run.recording.everywhere(Skip):
+        return (
+            f"the run failed before step {step}, after samestep had skipped part of an epoch, and a whole epoch takes "
+            "too long to tell whether the skip caused that. Use less data"
+        )
+    what = "samestep's replay on 1 rank" if one_rank else "the run under samestep's observers and alterations"
+    how = f"runs on for {control.seconds:.0f} s" if control.timed_out else "gets past that point"
+    return f"{what} failed before step {step}, and without them the script {how}. {REPORT}"
+
+
+def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Crash:
+    error = _last_line(control)
+    if plain.crashed and _last_line(plain) == error:
+        return Crash(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
+    if NEEDS_A_GPU.search(control.output[-600:]):
+        return Crash(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)
+    if not plain.crashed or MENTIONS_A_STAND_IN.search(error):
+        reason = "the run failed on samestep's stand-ins for GPUs and NCCL, which are the likely cause"
+        return Crash(f"{reason}. One real GPU is enough for the check", control.output, ours=True)
+    return Crash(
+        f"{problem}, also with samestep's observers off. It does not start without GPUs, "
+        "so their emulation cannot be ruled out as the cause",
+        control.output,
+    )
+
+
+def _needs_a_gpu(problem: str) -> str:
+    return f"{problem}. It needs CUDA code that cannot be emulated; one real GPU is enough for the check"
+
+
+def _on_real_gpus(run: Run) -> bool:
+    return any(rank.start.machine.get("device") != "cpu" for rank in run.recording.ranks)
+
+
+def _last_line(run: Run) -> str:
+    return run.output.strip().rpartition("\n")[2]

@@ -1,0 +1,40 @@
+"""Runs a script that asks for half precision in float32. bfloat16's rounding hides faults of several percent."""
+
+from typing import Any
+
+import torch
+from torch import nn
+
+from samestep.probes.patch import Original, Patch
+from samestep.probes.session import Session
+from samestep.probes.torch.alter.devices import FACTORIES, METHODS
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def in_float32(session: Session) -> list[Patch]:
+    def widened(value: Any) -> Any:
+        return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
+
+    def ask(original: Original, *args: Any, **kwargs: Any) -> Any:
+        result = original(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
+        # What was loaded from a file is in half precision without anyone asking for it.
+        return result.float() if isinstance(result, torch.Tensor) and result.dtype in HALF else result
+
+    def convert(original: Original, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> torch.Tensor:
+        return tensor.float(*args, **kwargs)
+
+    def register(module: nn.Module, name: str, tensor: torch.Tensor | None) -> None:
+        if tensor is not None and tensor.dtype in HALF:
+            tensor.data = tensor.data.float()
+
+    nn.modules.module.register_module_parameter_registration_hook(register)
+    nn.modules.module.register_module_buffer_registration_hook(register)
+    session.note("altered", "half-precision weights and activations were float32, so that rounding cannot hide a fault")
+    session.note("unchecked", "overflow and rounding in half precision")
+    return [
+        *(Patch("torch", name, ask) for name in (*FACTORIES, "set_default_dtype")),
+        *(Patch("torch", f"Tensor.{name}", ask) for name in (*METHODS, "to", "type", "cuda")),
+        *(Patch("torch", f"Tensor.{name}", convert) for name in ("half", "bfloat16")),
+        Patch("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__", ask),
+    ]

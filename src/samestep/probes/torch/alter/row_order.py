@@ -1,0 +1,65 @@
+"""Follows which of the ranks' rows each row of the reference is, where it holds them in another order.
+
+A collate_fn that sorts by length does that, and so does a batch that the ranks cut by stride.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from samestep.analysis.joining import batch_axis, join, positions, reorder, row_keys
+from samestep.recording.events import Match
+
+MAX_ROWS = 1 << 16
+
+
+class RowOrder:
+    def __init__(self) -> None:
+        self.right_aligned = False
+        self._order: list[int] | None = None
+        # By the number of rows: what the tensors of this forward pass held in each row, on the ranks and here.
+        self._seen: dict[int, tuple[list[Any], list[Any]]] = {}
+
+    def next_batch(self) -> None:
+        """The order itself stays, since activation checkpointing draws again in the backward pass."""
+        self._seen.clear()
+
+    def next_step(self) -> None:
+        self._seen.clear()
+        self._order = None
+
+    def join(self, parts: Sequence[np.ndarray], onto: np.ndarray) -> np.ndarray | None:
+        axis = batch_axis([part.shape for part in parts], onto.shape)
+        if axis is None or self._order is None or len(parts) == 1:
+            return join(parts, onto, self.right_aligned)
+        joined = join(parts, reorder(onto, axis, np.argsort(self._order).tolist()), self.right_aligned)
+        return None if joined is None else reorder(joined, axis, self._order)
+
+    def learn(self, parts: Sequence[np.ndarray], own: np.ndarray, to_model: bool) -> Match:
+        """Whether `own` has the parts' rows, and in an order that this forward pass's other tensors have too."""
+        axis = batch_axis([part.shape for part in parts], own.shape)
+        if len(parts) == 1 or axis is None or own.shape[axis] > MAX_ROWS:
+            return "differs"
+        for right_aligned in (self.right_aligned, not self.right_aligned):
+            if keys := row_keys(parts, own, right_aligned):
+                break
+        else:
+            return "differs"
+        alone = positions(*keys) or []
+        joined = join(parts, reorder(own, axis, np.argsort(alone).tolist()), right_aligned) if alone else None
+        earlier = self._seen.get(len(alone))
+        rows = (list(zip(earlier[0], keys[0])), list(zip(earlier[1], keys[1]))) if earlier else keys
+        together = positions(*rows)
+        if joined is None or (
+            len(set(keys[0])) == len(alone) and not np.array_equal(reorder(joined, axis, alone), own)
+        ):
+            return "differs"  # the rows only begin alike
+        if together is None:
+            return "misaligned"
+        if to_model and (not self._seen or len(together) == len(self._order or together)):
+            self._order = None if together == sorted(together) else together
+        self._seen[len(together)] = rows
+        if together != sorted(together):
+            self.right_aligned = right_aligned
+        return "reordered"
