@@ -101,3 +101,19 @@ def sequences(side="right", positions="torch.arange(x.shape[1])", collated="x, x
             loss = F.cross_entropy(model(x), y, ignore_index=0, reduction="sum") * world / count
         """,
     }
+
+
+def reducing_optimizer(divisor):
+    """Parts for a script with no wrapper, whose optimizer reduces the gradients itself."""
+    return {
+        "wrap": "model = net",
+        "optimizer": f"""
+            class Reducing(torch.optim.Optimizer):
+                @torch.no_grad()
+                def step(self):
+                    for p in self.param_groups[0]["params"]:
+                        dist.all_reduce(p.grad)  # here
+                        p -= 0.1 * p.grad / {divisor}
+            optimizer = Reducing(net.parameters(), {{}})
+        """,
+    }

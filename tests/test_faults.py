@@ -1,7 +1,7 @@
 """Each fault, end to end: the right cause leads, alone, and points at the line marked `# here`."""
 
 import pytest
-from scripts import AVERAGE, OWN_SEED, no_loader, script, sequences, shuffled_shard
+from scripts import AVERAGE, OWN_SEED, no_loader, reducing_optimizer, script, sequences, shuffled_shard
 
 from samestep.rules.registry import CAUSES
 
@@ -185,6 +185,43 @@ FAULTS = {
         no_loader("torch.randperm(96)[:16][16 * rank :]"),
         loss='loss = F.cross_entropy(model(x), y, reduction="sum") * world / 16  # here',
     ),
+    "gradient-scale/summed inside the optimizer": reducing_optimizer(1),
+    "gradient-scale/a forward all_reduce": dict(
+        loss="mean = model(x).mean(0) / world\ndist.all_reduce(mean)  # here\nloss = mean.square().sum()"
+    ),
+    "hyperparameter-differs/loss scale": dict(
+        before='scaler = torch.amp.GradScaler("cpu", init_scale=256 * (1 + rank))',
+        backward="optimizer.zero_grad()\nscaler.scale(loss).backward()  # here",
+        step="scaler.step(optimizer)\nscaler.update()",
+    ),
+    "state-not-synced/updated before the first forward pass": dict(
+        wrap='net.register_buffer("centre", torch.zeros(10))\nmodel = DDP(net, broadcast_buffers=False)',
+        loss="net.centre.lerp_(x.mean(0), 0.1)  # here\nloss = F.cross_entropy(model(x - net.centre), y)",
+    ),
+    "data-duplicated/an endless sampler that ignores the rank": dict(
+        loader="order = itertools.chain(torch.randperm(96).tolist()[rank * 8 :], range(96))\n"
+        "loader = DataLoader(dataset, 8, sampler=order)  # here",
+        epoch="",
+        batches="for x, y in itertools.islice(loader, 5):",
+    ),
+    "rows-misaligned/labels cut otherwise": dict(
+        loader="loader = DataLoader(dataset, 16, shuffle=True)",
+        epoch="",
+        loss="x = x[rank::world]\ny = y.chunk(world)[rank]  # here\nloss = F.cross_entropy(model(x), y)",
+    ),
+    "rows-misaligned/pairs dealt apart": dict(
+        loader=SAMPLER.format("dataset, shuffle=False"),
+        epoch="if epoch:\n    break",
+        loss="out = model(x)\nloss = F.softplus(out[1::2] - out[::2]).mean()",
+    ),
+    "rows-misaligned/no offset after a gather": dict(
+        loss="""
+            from torch.distributed.nn.functional import all_gather
+            z = model(x)
+            targets = torch.arange(len(z))  # here
+            loss = F.cross_entropy(z.tanh() @ torch.cat(all_gather(z)).T, targets)
+        """
+    ),
     "unexplained/a term that follows the rank": dict(
         loss="loss = F.cross_entropy(model(x).add(rank * x[:, :4]), y)  # here"
     ),
@@ -197,6 +234,7 @@ CONFIRMED = (
     "batch-statistics/B",
     "clip",
     "pad",
+    "rows",
 )
 WARNINGS = ("metric-differs", "idle-rank")
 

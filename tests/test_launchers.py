@@ -75,14 +75,17 @@ class Model(lightning.LightningModule):
         self.layer = torch.nn.Linear(3, 1)
     def training_step(self, x):
         return self.layer(x).square().mean()
-    validation_step = training_step
+    def validation_step(self, x):
+        self.log("loss", self.training_step(x))
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
         return [optimizer], [{"scheduler": schedule, "interval": "step"}]
 lightning.seed_everything(0)
 loaders = [torch.utils.data.DataLoader(torch.randn(200, 3), 4, shuffle=train) for train in (True, False)]
-lightning.Trainer(accelerator="gpu", devices=2, max_epochs=3, precision="16-mixed").fit(Model(), *loaders)
+stop = lightning.pytorch.callbacks.EarlyStopping("loss")
+trainer = lightning.Trainer(accelerator="gpu", devices=2, max_epochs=3, precision="16-mixed", callbacks=stop)
+trainer.fit(Model(), *loaders)
 """
 
 
@@ -132,3 +135,35 @@ def test_the_trainer_gets_its_own_switch_as_the_fix(check):
 def test_lightning(check):
     report = check(LIGHTNING, "python train.py")
     assert (report.verdict, report.findings) == ("same", ()), report.script_output
+    # EarlyStopping found its figure though the epoch was shortened, so nothing was recorded twice.
+    assert sorted(run.name for run in Path(report.folder).iterdir()) == ["1-record", "2-reference"]
+
+
+KWARGS = """
+import torch
+from transformers import Trainer, TrainingArguments, set_seed
+class Model(torch.nn.Linear):
+    def forward(self, x, labels, **kwargs):
+        return {"loss": torch.nn.functional.cross_entropy(super().forward(x), labels)}
+set_seed(0)
+class Stream(torch.utils.data.IterableDataset):
+    def __iter__(self):
+        return ({"x": 8 * torch.randn(12), "labels": index % 4} for index in range(256))
+model = Model(12, 4)
+# MEND
+Trainer(model, TrainingArguments("out", max_steps=4, save_strategy="no"), train_dataset=Stream()).train()
+"""
+
+
+def test_the_trainers_own_factor_is_found_behind_its_clip_on_a_stream_and_the_advice_mends_it(check):
+    (finding,) = check(KWARGS).findings
+    assert (finding.cause, finding.library_locations[0].package.split()[0]) == ("gradient-scale", "transformers")
+    assert "model.accepts_loss_kwargs = False" in finding.help
+    report = check(KWARGS.replace("# MEND", "model.accepts_loss_kwargs = False"))
+    assert (report.verdict, [entry for entry in report.altered if "handed" in entry]) == ("same", [])
+
+
+def test_data_parallel_on_a_sequence_first_batch(check):
+    text = DATA_PARALLEL.format("Softmax(0)").replace("randn(60, 3)", "randn(60, 10, 3)")
+    (finding,) = check(text.replace("x.cuda()", "x.cuda().transpose(0, 1)"), "python train.py").findings
+    assert (finding.cause, "along axis 1" in finding.message) == ("rows-misaligned", True)

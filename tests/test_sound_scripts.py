@@ -3,7 +3,7 @@
 import subprocess
 
 import pytest
-from scripts import AVERAGE, OWN_SEED, no_loader, script, sequences, shuffled_shard
+from scripts import AVERAGE, OWN_SEED, no_loader, reducing_optimizer, script, sequences, shuffled_shard
 
 STREAM = """
     class Stream(IterableDataset):
@@ -156,6 +156,127 @@ SOUND = {
     "a collate_fn that masks at random": sequences(collated="x, x * (torch.rand(x.shape) < 0.7)"),
     "a mask of minus infinity": dict(
         loss='loss = F.cross_entropy(model(x).masked_fill(torch.arange(4) == 3, float("-inf")), y.clamp(max=2))'
+    ),
+    "an optimizer that reduces for itself": reducing_optimizer("world"),
+    "an optimizer whose noise is broadcast": dict(
+        optimizer="""
+            class Noisy(torch.optim.SGD):
+                def step(self):
+                    super().step()
+                    for p in self.param_groups[0]["params"]:
+                        dist.broadcast(noise := torch.randn_like(p), 0)
+                        p.data += 0.05 * noise
+            optimizer = Noisy(net.parameters(), lr=0.01)
+        """,
+        before=OWN_SEED,
+    ),
+    "trial forward passes before the wrap, one on a single rank": dict(
+        net=f"{OWN_SEED}\nnet = nn.Sequential(nn.Linear(10, 16), nn.Dropout(0.2), nn.Linear(16, 4))",
+        wrap="with torch.no_grad():\n    net(X[:2])\nif rank == 0:\n    net(X[:3])\nmodel = DDP(net)",
+    ),
+    "an average that its first update overwrites": dict(
+        net=f"""
+            {OWN_SEED}
+            class Task(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.average, self.net = copy.deepcopy(net), DDP(net)
+                def forward(self, x):
+                    return self.net(x)
+            net = nn.Linear(10, 4)
+        """,
+        wrap="model, share = Task(), 1.0",
+        step="optimizer.step()\nfor a, p in zip(model.average.parameters(), net.parameters()):\n"
+        "    a.data.lerp_(p.data, share)\nshare = 0.1",
+    ),
+    "a running mean that is zero but for rounding": dict(
+        CUDA,
+        net="net = nn.Sequential(nn.SyncBatchNorm(10), nn.Linear(10, 8, bias=False), nn.SyncBatchNorm(8), nn.Tanh())",
+        before="net[0].bias.requires_grad_(False)\nmodel = DDP(net)",
+    ),
+    "ranks that keep stretches of the same rows": dict(
+        data="dataset = TensorDataset(torch.randn(96, 6, 10), torch.randint(4, (96, 6)))",
+        loader="loader = DataLoader(dataset, 8, shuffle=True, generator=torch.Generator().manual_seed(1))",
+        epoch="",
+        loss="x, y = (t.chunk(world, 1)[rank] for t in (x, y))\nloss = F.cross_entropy(model(x).flatten(0, 1), y.flatten())",
+    ),
+    "an endless sampler that repeats on one device too": dict(
+        loader="rng = random.Random(rank)\nloader = DataLoader(dataset, 8, sampler=iter(lambda: rng.randrange(96), None))",
+        epoch="",
+    ),
+    "a loader that keeps its iterator, and numbers its rows": dict(
+        loader="""
+            class Kept(DataLoader):
+                def __iter__(self):
+                    return self._get_iterator()
+            def collate(items):
+                return *default_collate(items), torch.arange(len(items)).repeat(2)
+            sampler = DistributedSampler(dataset)
+            loader = Kept(dataset, 8, sampler=sampler, collate_fn=collate)
+        """,
+        batches="for x, y, owners in loader:",
+        loss="loss = F.cross_entropy(model(x)[owners], y[owners])",
+    ),
+    "a collate_fn that sorts, with dropout": dict(
+        loader="sampler = DistributedSampler(dataset)\nloader = DataLoader(dataset, 8, sampler=sampler, "
+        "collate_fn=lambda items: default_collate(sorted(items, key=lambda item: float(item[0][0]))))",
+        net="net = nn.Sequential(nn.Linear(10, 16), nn.Dropout(0.3), nn.Linear(16, 4))",
+        before=OWN_SEED,
+    ),
+    "a packed RNN on sorted rows, with dropout": dict(
+        sequences(collated="x, torch.tensor([len(row) for row in rows])"),
+        loader="sampler = DistributedSampler(dataset)\nloader = DataLoader(dataset, 4, sampler=sampler, "
+        "collate_fn=lambda rows: collate(sorted(rows, key=len, reverse=True)))",
+        net="""
+            class Net(nn.Module):
+                def __init__(self):
+                    super().__init__()
+                    self.tokens, self.rnn = nn.Embedding(20, 8), nn.GRU(8, 8, 2, dropout=0.2)
+                def forward(self, x, lengths):
+                    hidden = F.dropout(self.tokens(x), 0.2)
+                    return self.rnn(nn.utils.rnn.pack_padded_sequence(hidden, lengths, batch_first=True))[1]
+            net = Net()
+        """,
+        loss="loss = model(x, y).square().mean()",
+    ),
+    "a batch object and no loader": dict(
+        no_loader("torch.randint(96, (8,))"),
+        net="""
+            from dataclasses import dataclass
+            Batch = dataclass(type("Batch", (), {"__annotations__": {"x": object}}), frozen=True)
+            class Net(nn.Linear):
+                def forward(self, batch):
+                    return super().forward(batch.x)
+            net = Net(10, 4)
+        """,
+        before=OWN_SEED,
+        loss="loss = F.cross_entropy(model(Batch(x)), y)",
+    ),
+    "a TensorDict": dict(
+        no_loader("torch.randint(96, (8,))"),
+        net="""
+            from tensordict import TensorDict
+            class Net(nn.Linear):
+                def forward(self, state):
+                    return super().forward(state["seen", "x"])
+            net = Net(10, 4)
+        """,
+        before=OWN_SEED,
+        loss='loss = F.cross_entropy(model(TensorDict({"seen": {"x": x}}, batch_size=[8])), y)',
+    ),
+    "a dataset that drops labels with a generator of its own": dict(
+        data="""
+            class Dropping(TensorDataset):
+                rng = np.random.RandomState(rank)
+                def __getitem__(self, index):
+                    return X[index], 0 if self.rng.rand() < 0.1 else int(Y[index])
+            dataset = Dropping(X)
+        """
+    ),
+    "one random matrix for the whole batch": dict(
+        before="shared = torch.Generator().manual_seed(5)",
+        net="net = nn.Linear(10, 8)",
+        loss="loss = (model(x) @ torch.randn(8, 20, generator=shared)).square().mean()",
     ),
     "FSDP2": dict(wrap="from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)"),
     "CUDA, with SyncBatchNorm, autocast, a scaler and compile": dict(

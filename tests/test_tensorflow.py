@@ -25,6 +25,12 @@ READER = {
 }
 
 SOUND = {
+    "towers that sum, divide and clip": towers(
+        update="""
+            means = [(tf.add_n([g for g, _ in p]) / N, p[0][1]) for p in zip(*towers)]
+            train = optimizer.apply_gradients([(tf.clip_by_value(g, -1e-3, 1e-3), v) for g, v in means])
+        """
+    ),
     "a loop with a batch for each replica, and a scaled rate": loop(
         batch=PER_REPLICA, optimizer="optimizer = keras.optimizers.Adam(0.001 * strategy.num_replicas_in_sync)"
     ),
@@ -91,6 +97,15 @@ SOUND = {
 }
 # The script, the cause, part of the line that the finding leads with, and part of its help.
 FAULTS = {
+    "gradient-scale/a sum behind a clip in towers": towers(
+        update="""
+            summed = [(tf.add_n([g for g, _ in p]), p[0][1]) for p in zip(*towers)]
+            train = optimizer.apply_gradients([(g * tf.minimum(1.0, 1e-3 / tf.norm(g)), v) for g, v in summed])
+        """
+    ),
+    "gradient-scale/a mean on each replica behind tf-keras' clip": loop(
+        keras=TF_KERAS, optimizer=CLIPPED.replace("0.1)", "0.001)"), loss="loss = tf.reduce_mean(each)  # here"
+    ),
     "a mean on each replica": (
         loop(batch=PER_REPLICA, loss="loss = tf.reduce_mean(each)"),
         *("gradient-scale", "tape.gradient", "compute_average_loss"),

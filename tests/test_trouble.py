@@ -16,6 +16,7 @@ from scripts import script
 
 import samestep
 from samestep.launch.processes import is_alive
+from samestep.probes.room import disk_needed
 
 INCONCLUSIVE = {
     "a crash": (
@@ -77,7 +78,11 @@ def test_a_hang_blames_the_rank_that_left_and_shows_each_line(check):
         script(loss="if rank == 2 and epoch == 1:\n    dist.barrier()\nloss = model(x).sum() / len(x)"), n=3
     ).findings[0]
     assert (finding.cause, finding.ranks) == ("collective-mismatch", (2,))
-    assert [place.text.strip() for place in finding.locations] == ["dist.barrier()", "loss.backward()"]
+    assert [place.text.strip() for place in finding.locations] == [
+        "dist.barrier()",
+        "if rank == 2 and epoch == 1:",
+        "loss.backward()",
+    ]
 
 
 def test_a_slow_rank_is_no_hang_whatever_the_scripts_own_timeout(check):
@@ -138,6 +143,31 @@ def test_a_signal_leaves_no_process_and_no_report(workspace, number):
         time.sleep(0.05)
     assert not any(map(is_alive, started))
     assert os.listdir(workspace) == ["train.py"]
+
+
+def test_ctrl_c_prints_what_was_found_so_far(workspace):
+    (workspace / "train.py").write_text(script(wrap="model = net", epoch_end="print('ready')\ntime.sleep(600)"))
+    words = [sys.executable, "-m", "samestep", "check", "--device", "cpu", "train.py"]
+    process = subprocess.Popen(words, stdout=subprocess.PIPE, text=True)
+    while sum(log.read_text().count("ready") for log in Path(tempfile.gettempdir()).glob("*/*/output.log")) < 2:
+        assert process.poll() is None
+        time.sleep(0.05)
+    process.send_signal(signal.SIGINT)
+    output = process.communicate(timeout=60)[0]
+    assert process.returncode == 130
+    assert "error[gradient-not-synced]" in output
+    assert "interrupted" in output
+
+
+def test_the_disk_estimate_counts_what_each_small_tensor_costs(check):
+    net = "net = nn.Sequential(nn.Linear(10, 4), *(nn.LayerNorm(4) for _ in range(50)))"
+    report = check(script(net=net), keep=True)
+    used = sum(
+        path.stat().st_blocks * 512
+        for run in ("tensors", "1-*", "2-*")
+        for path in Path(report.folder).glob(f"{run}/*")
+    )
+    assert used == pytest.approx(disk_needed([(16, True)] * 102, num_steps=12, num_ranks=2), rel=0.5)
 
 
 def test_the_json_report_of_a_crash_is_written(cli, workspace):

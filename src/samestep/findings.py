@@ -57,11 +57,13 @@ def at(*candidates: tuple[Site | None, str]) -> tuple[Location, ...]:
     for site, label in candidates:
         if site is None:
             continue
-        if inner := site.library:
+        inner = site.library
+        if inner and label and len(libraries) < MAX_LIBRARY_LOCATIONS:
             libraries.setdefault(inner[1:], Location(inner.file, inner.line, label, package=inner.package))
+            label = f"calls {inner.package.split()[0]}"
         if site.file:
             own.setdefault(site[:2], Location(site.file, site.line, label))
-    return (*list(own.values())[:MAX_LOCATIONS], *list(libraries.values())[:MAX_LIBRARY_LOCATIONS])
+    return (*list(own.values())[:MAX_LOCATIONS], *libraries.values())
 
 
 def verdict(findings: Iterable[Finding], reason: str) -> Verdict:

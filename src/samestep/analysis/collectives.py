@@ -42,6 +42,12 @@ def at_rest(recording: Recording) -> bool:
     return all(rank.of(End) or pending(rank) for rank in recording.ranks)
 
 
+def is_finishing(recording: Recording) -> bool:
+    """Whether a rank is still in a call that another has already left, and so is about to leave it too."""
+    done = {(call.group, call.number) for rank in recording.ranks for call in rank.of(Completed)[-8:]}
+    return any((call.group, call.number) in done for call in filter(None, map(pending, recording.ranks)))
+
+
 def deadlocked(recording: Recording) -> bool:
     """Whether all ranks wait, and no call has all its members."""
     waiting = {rank.start.rank: call for rank in recording.ranks if (call := pending(rank))}

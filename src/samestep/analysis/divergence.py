@@ -121,7 +121,9 @@ class Parting:
         if any(entry.per_sample for entry in self.inputs):
             return ("mean" in name or "loss" in name or "entropy" in name) and len({op.count for op in pair.shards}) > 1
         # A sum that carries gradients, divided by a count that does not.
-        return name.startswith(("div", "mul")) and sum(entry.reference.differentiable for entry in self.inputs) == 1
+        # Two statistics multiplied entry by entry, as experts' loads and probabilities are, have no count in them.
+        divides = name.startswith("div") or (name.startswith("mul") and math.prod(pair.reference.output.shape) == 1)
+        return divides and sum(entry.reference.differentiable for entry in self.inputs) == 1
 
     @property
     def takes_other_constants(self) -> bool:

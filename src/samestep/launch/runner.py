@@ -86,6 +86,8 @@ class Runner:
             (folder / "num-processes").write_text(str(size))
 
         shown: set[str] = set()
+        # Other runs either repeat this one's failure, or fail for a reason of ours that the report explains.
+        is_the_scripts_run = plan.mode == "record" and not plan.crash_control and plan.precision != "float32"
 
         def report(recording: reader.Recording, seconds: float) -> None:
             num_steps = min((len(rank.of(Update)) for rank in recording.ranks), default=0)
@@ -97,7 +99,7 @@ class Runner:
                 *(f for f in recording.everywhere(Failure) if not f.in_collective),
             ]
             for failure in failures:
-                if plan.mode == "record" and not plan.crash_control and failure.traceback not in shown:
+                if is_the_scripts_run and failure.traceback not in shown:
                     shown.add(failure.traceback)
                     self._progress(failure.traceback)
 

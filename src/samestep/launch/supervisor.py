@@ -92,7 +92,11 @@ def _outcome(recording: Recording, statuses: dict[str, int], gone: set[int], qui
         name, status = next(iter(failed.items()))
         who = "the command" if name == "command" else f"rank {name}"
         return Run(recording, f"{who} {_fate(status)}", log_tail(folder), crashed=True)
-    if all_here and collectives.at_rest(recording):
+    if (
+        all_here
+        and collectives.at_rest(recording)
+        and (quiet > GRACE_SECONDS or not collectives.is_finishing(recording))
+    ):
         finished = [rank.start.rank for rank, end in zip(ranks, ends) if end and end.reason == "finished"]
         exited = all(rank in gone for rank in finished) and quiet > 3 * POLL_SECONDS
         if any(ends) and (not finished or exited or quiet > GRACE_SECONDS):

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from samestep.analysis import doubts, fit, schedules
+from samestep.analysis import doubts, fit, scales, schedules
 from samestep.analysis.evidence import Evidence
 from samestep.pipeline import controls, tracing
-from samestep.pipeline.experiment import adopt, at_step, last_step, open_gaps
+from samestep.pipeline.experiment import adopt, last_step, open_gaps
 from samestep.pipeline.runs import Runs, reached
 from samestep.recording.events import Collective, Input, Normalise
 
@@ -55,10 +55,14 @@ def _carry_gradients(evidence: Evidence, runs: Runs) -> Evidence:
     if found is None:
         return evidence
     what_if = found.what_ifs["gather_gradients"]
-    new = at_step(found, what_if.step)
     # Scripts make up for the lost gradients with a factor, which has to go along with the old gather.
-    if new and new.names and (scaled := fit.common_factor(new)):
-        what_if = replace(what_if, after=new.size_after(scaled[1]), closed=True, factor=scaled[0])
+    scaled = next(((gap, fitted) for gap in found.gaps if (fitted := fit.common_factor(gap))), None)
+    if scaled and scaled[0].step == what_if.step:
+        what_if = replace(what_if, after=scaled[0].size_after(scaled[1][1]), closed=True)
+    if scaled:
+        what_if = replace(what_if, factor=scaled[1][0])
+    elif found.gaps and scales.line_that_scales(found, what_if.step, found.world_size):
+        what_if = replace(what_if, factor=found.world_size)
     runs.keep_in_rerun(gather_gradients=True)
     return replace(found, what_ifs={**found.what_ifs, "gather_gradients": what_if})
 

@@ -63,7 +63,7 @@ class Runs:
     def first_reference(self, last_step: int) -> Run:
         run = self.reference("replaying on 1 rank", last_step)
         rewritten = [guess.subject for guess in run.recording.everywhere(Guess) if guess.kind == "batch-size"]
-        if run.crashed and rewritten:
+        if run.crashed and rewritten and not obstacles.needs_dealing(self._recorded, run.recording):
             run = self._retry(run, "replaying with no variable rewritten", last_step, leave_alone=rewritten)
         if len(self._recorded.ranks) > 1 and not run.recording.everywhere(Backward) and not run.timed_out:
             title = "replaying on 1 rank that sees all GPUs"

@@ -1,11 +1,11 @@
 """Runs that record every op of one step, to find where a difference or a NaN begins."""
 
 from dataclasses import replace
-from typing import Any
 
 from samestep.analysis import divergence, doubts, fit, gradients
 from samestep.analysis.evidence import Evidence, WhatIf
 from samestep.analysis.gradients import Gap
+from samestep.launch.supervisor import Run
 from samestep.pipeline.experiment import open_gaps
 from samestep.pipeline.runs import Runs, reached
 from samestep.recording.events import Op, Recomputed
@@ -37,7 +37,7 @@ def trace_difference(evidence: Evidence, runs: Runs) -> Evidence:
     ranks = runs.rerun("tracing the ranks", step, trace_step=step)
     reference = runs.reference("tracing 1 rank", step, trace_step=step)
     if not (reached(ranks, step) and reached(reference, step)):
-        return evidence
+        return replace(evidence, unchecked=(*evidence.unchecked, "the op at which the runs part (the trace failed)"))
     parting = divergence.find_parting(ranks.recording, reference.recording.ranks[0], step)
     evidence = replace(evidence, parting=parting)
     if parting is None:
@@ -46,19 +46,23 @@ def trace_difference(evidence: Evidence, runs: Runs) -> Evidence:
         counted = parting.positions.reference
         if counted.stored and len(counted.output.shape) == 1 and len(ranks.recording.ranks) > 1:
             graft = {parting.positions.instance: counted.stored}
-            evidence = _graft(evidence, runs, gap, "offsets", "trying each rank's offset", graft=graft, graft_rows=True)
+            run = runs.rerun("trying each rank's offset", step, trace_step=step, graft=graft, graft_rows=True)
+            evidence = _with_graft(evidence, gap, "offsets", run)
         return evidence
     if parting.statistics and parting.grafts:
-        evidence = _graft(evidence, runs, gap, "graft", "trying global statistics", graft=parting.grafts)
+        run = runs.rerun("trying global statistics", step, trace_step=step, graft=parting.grafts)
+        evidence = _with_graft(evidence, gap, "graft", run)
+        if reached(run, step) and not evidence.what_ifs["graft"].closed:
+            later = divergence.find_parting(run.recording, reference.recording.ranks[0], step)
+            evidence = replace(evidence, parting_after_graft=later)
     closed = "graft" in evidence.what_ifs and evidence.what_ifs["graft"].closed
     if not closed and not parting.pair.pairs_samples and parting.pair.reference.recomputable:
         evidence = _recompute(evidence, runs, step, parting.pair.instance)
     return evidence
 
 
-def _graft(evidence: Evidence, runs: Runs, gap: Gap, name: str, title: str, **changes: Any) -> Evidence:
-    """Reruns the ranks with some ops' outputs replaced by the reference's."""
-    run = runs.rerun(title, gap.step, trace_step=gap.step, **changes)
+def _with_graft(evidence: Evidence, gap: Gap, name: str, run: Run) -> Evidence:
+    """`run` is one of the ranks, with some ops' outputs replaced by the reference's."""
     found = gradients.updates(run.recording, gap.step)
     if not found:
         return evidence

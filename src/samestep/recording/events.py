@@ -175,6 +175,14 @@ class Fetch(Event):
 
 
 @dataclass(frozen=True)
+class Collated(Event):
+    """A line of collate_fn first made a tensor with the shape of one in the reference's batch."""
+
+    shape: tuple[int, ...]
+    site: Site | None
+
+
+@dataclass(frozen=True)
 class Evaluate(Event):
     """The batch last fetched in this pass went through a model in evaluation mode, without gradients."""
 

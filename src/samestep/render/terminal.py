@@ -67,7 +67,11 @@ def _line(*pieces: str | tuple[str, str]) -> Text:
 
 def _finding(finding: Finding) -> list[Text]:
     colour = COLOURS[finding.severity]
-    shown = (*finding.library_locations[:1], *finding.locations, *finding.library_locations[1:])
+    # A library's line leads where the best of the user's lines does no more than call that library.
+    leads = not finding.locations or finding.locations[0].label.startswith("calls ")
+    shown = (
+        (*finding.library_locations, *finding.locations) if leads else (*finding.locations, *finding.library_locations)
+    )
     width = max((len(str(place.line)) for place in shown), default=1)
     pad = " " * width
     label = "allowed" if finding.allowed else finding.severity

@@ -37,9 +37,7 @@ def _layers(evidence: Evidence) -> Iterator[Finding]:
         "use a norm that does not mix samples, such as GroupNorm, or one process a device with synchronised BatchNorm"
     )
     by_hand = (
-        f"batch_norm is called directly at {by_function[0].sites[-1]}, where no layer can be converted: {GLOBAL}"
-        if by_function and by_function[0].sites
-        else ""
+        f"where batch_norm is called as a function there is no layer to convert, so {GLOBAL}" if by_function else ""
     )
     advice = "; ".join(filter(None, (default if convertible else "", by_hand)))
     yield Finding(

@@ -2,14 +2,13 @@
 
 import itertools
 import math
-from collections import defaultdict
 from collections.abc import Iterator
 
-from samestep.analysis import divergence, doubts, fit, gradients
+from samestep.analysis import divergence, doubts, fit, gradients, scales
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import Backward, Collective, Scaling, Site
+from samestep.recording.events import Backward, Collective, Site
 from samestep.rules.phrases import gap_note, proof, some, subjects
 
 SAME_DIRECTION = 0.02  # two updates that are this close once one is scaled differ by that scale alone
@@ -19,22 +18,15 @@ CLIPPED = "clipping hides this while it binds, so it was measured on a gradient 
 def check(evidence: Evidence) -> Iterator[Finding]:
     yield from _beside_a_weighting(evidence)
     yield from _inside_the_optimizer(evidence)
+    later = evidence.parting_after_graft
+    if later and later.mixes_sum_and_mean:
+        yield from (_unbalanced_terms(evidence, gap, later) for gap in evidence.gaps if gap.step == later.step)
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     parting = evidence.parting
     if parting and parting.step == gap.step and parting.mixes_sum_and_mean:
-        summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
-        return Finding(
-            "gradient-scale",
-            "the loss adds a sum over samples to a term that is not one, so their balance changes with the ranks",
-            step=gap.step,
-            ranks=tuple(range(evidence.world_size)),
-            subjects=subjects(gap.names),
-            locations=at((summed.site, "shrinks with the shard"), (parting.pair.reference.site, "adds the terms")),
-            notes=(gap_note(gap),),
-            help="make every term a mean over samples, or multiply the summed term by the world size",
-        )
+        return _unbalanced_terms(evidence, gap, parting)
     found = fit.common_factor(gap)
     if found is None or not doubts.is_the_ranks_factor(evidence, gap, found[0]):
         return None
@@ -42,8 +34,32 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     return _finding(evidence, gap, factor, proof(f"dividing by {factor:.4g}", gap.size, gap.size_after(corrected)))
 
 
+def _unbalanced_terms(evidence: Evidence, gap: Gap, parting: divergence.Parting) -> Finding:
+    count, added = evidence.world_size, parting.pair.reference
+    summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
+    message = "the loss adds a sum over samples to a term that is not one, so their balance changes with the ranks"
+    places = [(summed.site, "shrinks with the shard"), (added.site, "adds the terms")]
+    advice = "make every term a mean over samples, or multiply the summed term by the world size"
+    if both := scales.line_that_scales(evidence, gap.step, count):
+        message = f"a term of the loss counts {count} times as much as on one device"
+        places = [(added.site, "adds a mean to one rank's share of a sum"), (both, f"scales both by {count}")]
+        advice = f"only the summed term needs that factor: divide the other term, or its coefficient, by {count}"
+    return Finding(
+        "gradient-scale",
+        message,
+        step=gap.step,
+        ranks=tuple(range(count)),
+        subjects=subjects(gap.names),
+        locations=at(*places),
+        notes=(gap_note(gap),),
+        help=advice,
+    )
+
+
 def _beside_a_weighting(evidence: Evidence) -> Iterator[Finding]:
     """Weights on the shards that are uneven, and that also add up to a multiple of what they should."""
+    if any(what_if.factor != 1 for what_if in evidence.what_ifs.values()):
+        return
     for gap in evidence.gaps[:1]:
         weighting = None if fit.common_factor(gap) else fit.reweigh(gap)
         if weighting is None or weighting.used is None or weighting.has_empty_part or weighting.right.min() <= 0:
@@ -84,7 +100,7 @@ def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Findin
     reductions = [call for call in evidence.first.of(Collective, gap.step) if call.kind == "all_reduce"]
     by_hand = [call.site for call in reductions if call.subject]
     one_way = _reduced_without_gradient(evidence, gap.step) if factor < 1 else []
-    culprit = scaling_line(evidence, gap.step, factor)
+    culprit = scales.line_that_scales(evidence, gap.step, factor)
     if one_way:
         advice = (
             "all_reduce has no backward pass, so each rank gets only its own share of the gradient, which is then "
@@ -133,17 +149,3 @@ def _reduced_without_gradient(evidence: Evidence, step: int) -> list[Site | None
     events = [event for event in evidence.first.events if event.step == step]
     before = itertools.takewhile(lambda event: not isinstance(event, Backward), events)
     return [e.site for e in before if isinstance(e, Collective) and e.kind == "all_reduce" and e.drops_gradient]
-
-
-def scaling_line(evidence: Evidence, step: int, factor: float) -> Site | None:
-    """The line at which the ranks scale the loss by this much more than one device does."""
-    ranks, reference = evidence.pair
-    theirs: dict[Site | None, list[float]] = defaultdict(list)
-    for scaling in ranks.ranks[0].of(Scaling, step):
-        theirs[scaling.site].append(scaling.factor)
-    own = {scaling.site: scaling.factor for scaling in reversed(reference.of(Scaling, step))} if reference else {}
-    # A division by a count of tokens differs by about as much, and is no mistake.
-    exact = (
-        site for site, found in theirs.items() if math.isclose(found[0], factor, rel_tol=1e-3) and own.get(site, 1) == 1
-    )
-    return next(exact, None)

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from samestep.analysis import samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
-from samestep.recording.events import Input, Op
+from samestep.recording.events import Collated, Input, Op
 from samestep.rules.phrases import outcome, subjects
 
 
@@ -14,7 +14,11 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if what_if is None or not what_if.mattered:
         return
     found = samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)
-    shards = next((shards for shards, own in found if own and own.padded and own.step == what_if.step), [])
+    padded = ((shards, own.blob.shape) for shards, own in found if own and own.padded and own.step == what_if.step)
+    shards, shape = next(padded, ([], ()))
+    collated = evidence.one.of(Collated) if evidence.one else []
+    # The script may have cut or reshaped it on the way to the model.
+    made = max(collated, key=lambda entry: (entry.shape == shape, entry.step == what_if.step), default=None)
     epoch = next((entry.epoch for entry in samples.first_epoch(evidence.ranks.ranks)), None)
     sites = [entry.site for entry in shards[:1]] + list(epoch.sites if epoch else ())
     loss = next(iter(evidence.first.of(Op, what_if.step)), None)
@@ -29,6 +33,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
                 evidence.code.find(r"padding_side|pad_sequence\(|\bpad\(|padding\s*=\s*(True|.longest)", sites),
                 "pads to the longest sample of one shard",
             ),
+            (made.site if made else None, "makes each shard as wide as its own largest sample"),
             (
                 sites[0] if shards else None,
                 "gets shapes " + ", ".join(str(list(entry.blob.shape)) for entry in shards[:4]),

@@ -77,7 +77,7 @@ def _wrong_offsets(evidence: Evidence, gap: Gap) -> Finding | None:
     parting, what_if = evidence.parting, evidence.what_ifs.get("offsets")
     if parting is None or parting.positions is None or what_if is None or not what_if.closed:
         return None
-    gathers = [call for call in evidence.first.of(Collective, gap.step) if call.kind == "all_gather"]
+    gathers = [c for c in evidence.first.of(Collective, gap.step) if c.kind == "all_gather" and "float" in c.dtype]
     rows = parting.positions.shards[0].output.shape[0]
     return Finding(
         "rows-misaligned",

@@ -1,5 +1,6 @@
 """Runs a script that asks for half precision in float32. bfloat16's rounding hides faults of several percent."""
 
+import sys
 from typing import Any
 
 import torch
@@ -28,6 +29,14 @@ def in_float32(session: Session) -> list[Patch]:
         if tensor is not None and tensor.dtype in HALF:
             tensor.data = tensor.data.float()
 
+    def as_named(name: str) -> property:
+        """The user's own code gets float32 for it, so that an assertion about a tensor's type still holds."""
+        real = getattr(torch, name)
+        return property(
+            lambda _: torch.float32 if session.sites.user_file(sys._getframe(1).f_code.co_filename) else real
+        )
+
+    torch.__class__ = type("module", (type(torch),), {name: as_named(name) for name in ("half", "float16", "bfloat16")})
     nn.modules.module.register_module_parameter_registration_hook(register)
     nn.modules.module.register_module_buffer_registration_hook(register)
     session.note("altered", "half-precision weights and activations were float32, so that rounding cannot hide a fault")

@@ -15,7 +15,7 @@ from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.batches import batch_tensors, map_batch
 from samestep.probes.torch.observe.samples import Parcel, thaw
 from samestep.probes.torch.tensors import from_array, to_array
-from samestep.recording.events import Fetch
+from samestep.recording.events import Collated, Fetch, Site
 
 
 class RecordedBatches:
@@ -54,7 +54,7 @@ class RecordedBatches:
                 if number < len(orders) and len(orders[number]) == len(kept):
                     kept = [kept[index] for index in orders[number]]
                 before = self._replay.fingerprint()
-                batch = loader.collate_fn([sample for _, sample in kept])
+                batch = self._collate(loader, [sample for _, sample in kept], training)
                 if training:
                     self._replay.fed(len(fetches) == len(streams) and whole, before)
                 if training and session.plan.pad_globally:
@@ -62,6 +62,17 @@ class RecordedBatches:
                 if training and self._replay.collates_at_random:
                     batch = self._as_collated(group, batch)
                 yield Parcel(batch, tuple(digest for digest, _ in kept), None)
+
+    def _collate(self, loader: DataLoader, samples: list[Any], training: bool) -> Any:
+        session = self._session
+        if not (training and session.is_reference):
+            return loader.collate_fn(samples)
+        with _Shapes(session) as shapes:
+            batch = loader.collate_fn(samples)
+        for shape in dict.fromkeys(tuple(tensor.shape) for tensor in batch_tensors(batch) if not tensor.is_nested):
+            if len(shape) > 1 and shape in shapes.first_made_at:
+                session.emit(Collated(session.step, shape, shapes.first_made_at[shape]))
+        return batch
 
     def _by_shard(self, key: str, streams: list[list[Fetch]]) -> list[list[Fetch]]:
         """Where one rank reads for all and deals its batches out, those that went to each."""
@@ -106,6 +117,21 @@ class RecordedBatches:
             return whole.narrow(axes[0], start, rows).contiguous() if axes else tensor
 
         return map_batch(cut, own)
+
+
+class _Shapes(torch.overrides.TorchFunctionMode):
+    """Finds the lines that pad."""
+
+    def __init__(self, session: Session) -> None:
+        super().__init__()
+        self._session = session
+        self.first_made_at: dict[tuple[int, ...], Site | None] = {}
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not result.is_nested and tuple(result.shape) not in self.first_made_at:
+            self.first_made_at[tuple(result.shape)] = self._session.sites.here()
+        return result
 
 
 def _take(surplus: Counter[str], digest: str) -> bool:

@@ -59,7 +59,8 @@ class Tracer:
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         session, name = self._session, compat.op_name(op)
-        if op.is_view or name.startswith(UNINITIALISED):
+        operands = tensors_in((args, kwargs))
+        if op.is_view or name.startswith(UNINITIALISED) or any(tensor.is_meta for tensor in operands):
             return call()
         site, module, backward = session.sites.here(), self._module(), False
         # Activation checkpointing runs forward ops, with gradients on, inside the backward pass.
@@ -70,7 +71,6 @@ class Tracer:
             self._nodes.setdefault(compat.latest_node(), (site, module))
             key = f"{_place(site)}|{module.partition(':')[2]}|{name}"
         instance = f"{key}|{session.count('op', key, session.tower)}"
-        operands = tensors_in((args, kwargs))
         inputs = tuple(dict.fromkeys(n for tensor in operands if (n := self.producer(tensor)) is not None))
         summaries = tuple(summarise(tensor) for tensor in operands[:4])
         before = _frozen((str(op), args, kwargs)) if instance == session.plan.suspect else None

@@ -1,0 +1,216 @@
+"""The rules of evidence: our failure is ours, an error needs proof, and advice is checked before it is given."""
+
+from pathlib import Path
+
+import pytest
+from scripts import AVERAGE, OWN_SEED, no_loader, script
+
+SUM = "for p in net.parameters():\n    dist.all_reduce(p.grad)\n"
+OBSERVED = "torch._C._len_torch_dispatch_stack()"
+CUDA = {"start": 'dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")'}
+
+
+def raised(report):
+    return [(finding.cause, finding.severity) for finding in report.findings if finding.severity != "note"]
+
+
+def test_a_crash_that_only_the_observers_cause_is_ours_even_beside_a_real_fault(check):
+    report = check(script(wrap="model = net", epoch_end=f"assert not {OBSERVED}"))
+    assert (report.verdict, raised(report)) == ("inconclusive", [("gradient-not-synced", "warning")])
+    assert "a fault in samestep" in report.reason
+    assert "crashed" not in report.reason
+
+
+def test_the_unobserved_run_is_protected_and_goes_only_as_far_as_the_crash(check):
+    report = check(script(step=f"print('step')\nopen('out', 'w')\noptimizer.step()\nassert not {OBSERVED}"))
+    log = next(Path(report.folder).glob("*-unobserved/output.log")).read_text()
+    assert (log.count("step"), Path("out").exists()) == (4, False)
+
+
+def test_a_crash_of_the_replay_alone_is_ours_and_asks_for_no_single_command(check):
+    report = check(script(loss="assert len(x) == 8\nloss = F.cross_entropy(model(x), y)"))
+    assert "samestep's replay on 1 rank failed" in report.reason
+    assert "--single" not in report.reason
+
+
+def test_single_is_not_advised_when_it_was_given(check):
+    report = check(script(before="assert world > 1"), single="train.py")
+    assert "the 1-rank run failed" in report.reason
+    assert "--single" not in report.reason
+
+
+def test_a_crash_that_a_virtual_gpu_causes_is_the_stand_ins(check):
+    before = "if torch.cuda.is_available():\n    torch.cuda.get_device_properties(0).warp_size"
+    report = check(script(**CUDA, before=before))
+    assert (report.verdict, "stand-ins" in report.reason) == ("inconclusive", True)
+
+
+def test_a_crash_that_needs_no_virtual_gpu_is_the_scripts(check):
+    assert "observers and virtual GPUs off" in check(script(**CUDA, before="{}['missing']")).reason
+
+
+def test_nothing_is_inferred_from_a_step_that_never_finished(check):
+    optimizer = """
+        class Broken(torch.optim.SGD):
+            def step(self):
+                raise RuntimeError("before its reduction")
+        optimizer = Broken(net.parameters(), lr=0.1)
+    """
+    report = check(script(wrap="model = net", optimizer=optimizer))
+    assert (report.verdict, report.findings) == ("inconclusive", ())
+
+
+def test_a_dead_thread_ends_the_wait_and_its_traceback_is_shown_at_once(check):
+    before = "import threading\nthreading.Thread(target=lambda: 1 / 0).start()\ntime.sleep(999)"
+    said = []
+    report = check(script(before=before), progress=said.append)
+    assert "a thread crashed" in report.reason
+    first = next(index for index, text in enumerate(said) if "ZeroDivisionError" in text)
+    assert any(text.startswith("recording: starting, ") for text in said[first + 1 :])
+
+
+def test_a_constant_that_only_looks_like_a_batch_size_is_left_alone(check):
+    loss = "loss = F.cross_entropy(B * torch.tanh(9 * model(x.view(batch_size, -1)) / B), y)"
+    report = check(script(before="B = batch_size = 8", loss=loss))
+    assert (report.verdict, raised(report)) == ("same", [])
+    assert "batch_size went from 8 to 16 in the reference" in report.altered
+
+
+def test_leaving_a_true_batch_size_alone_does_not_hide_a_missing_division(check):
+    loss = 'loss = F.cross_entropy(model(x), y, reduction="sum") / batch_size'
+    report = check(script(before="batch_size = 8", wrap="model = net", loss=loss, reduce=SUM))
+    assert raised(report) == [("gradient-scale", "error")]
+
+
+def test_a_difference_after_a_wrong_join_is_a_warning_in_an_inconclusive_report(check):
+    net = """
+        class Net(nn.Linear):
+            def forward(self, x, owners, targets):
+                return F.mse_loss(super().forward(x)[owners], targets)
+        net = Net(10, 4)
+    """
+    loss = "loss = model(x, torch.tensor([0, 0, 3, 5, 7]), x[:5, :4])"
+    report = check(script(**no_loader("torch.randint(96, (8,))"), before=OWN_SEED, net=net, loss=loss))
+    assert (report.verdict, raised(report)) == ("inconclusive", [("unexplained", "warning")])
+    assert "another order gives another gradient" in report.reason
+
+
+def test_a_count_taken_before_the_inputs_were_replaced_is_not_the_ranks_factor(check):
+    loss = 'count = len(y)\nloss = F.cross_entropy(model(x), y, reduction="sum") / count'
+    report = check(script(**no_loader("torch.randint(96, (8,))"), before=OWN_SEED, loss=loss))
+    assert report.errors == ()
+
+
+def test_the_ranks_own_factor_survives_the_control_on_one_shard(check):
+    loss = "loss = F.cross_entropy(model(x), y) / world  # here"
+    (finding,) = check(script(**no_loader("torch.randint(96, (8,))"), before=OWN_SEED, loss=loss)).findings
+    assert (finding.cause, "# here" in finding.locations[0].text) == ("gradient-scale", True)
+
+
+CLIPS = {
+    "by norm": "norm = torch.cat([p.grad.flatten() for p in net.parameters()]).norm()\n"
+    "for p in net.parameters():\n    p.grad *= min(1, 0.01 / norm)",
+    "by value": "for p in net.parameters():\n    p.grad.clamp_(-1e-3, 1e-3)",
+    "each tensor": "for p in net.parameters():\n    p.grad = p.grad * (0.01 / p.grad.norm()).clamp(max=1)",
+}
+
+
+@pytest.mark.parametrize("clip", CLIPS)
+def test_a_sum_is_found_behind_any_clip_and_a_mean_is_not(check, clip):
+    (finding,) = check(script(wrap="model = net", reduce=SUM + CLIPS[clip]), steps=3).findings
+    assert (finding.cause, "is 2 times" in finding.message) == ("gradient-scale", True)
+    assert check(script(wrap="model = net", reduce=f"{AVERAGE}\n{CLIPS[clip]}"), steps=3).verdict == "same"
+
+
+def test_a_wrong_scale_and_a_wrong_weighting_are_both_named_behind_a_clip(check):
+    loss = "loss = F.cross_entropy(model(x), y, weight=torch.tensor([1, 5, 0.2, 2])) * world"
+    report = check(script(loss=loss, reduce=CLIPS["by norm"]), steps=3)
+    assert raised(report) == [("loss-weighting", "error"), ("gradient-scale", "error")]
+
+
+COUNTER = {
+    "wrap": 'net.register_buffer("seen", torch.zeros(10))\nmodel = DDP(net, broadcast_buffers=False)',
+    "step": "optimizer.step()\nnet.seen += x.sum(0)",
+}
+
+
+def test_ignore_hides_a_tensor_and_lists_it(check, workspace):
+    assert raised(check(script(**COUNTER))) == [("state-not-synced", "error")]
+    (workspace / "pyproject.toml").write_text('[tool.samestep]\nignore = ["se*"]\n')
+    report = check(script(**COUNTER), ignore="missing")
+    assert (report.verdict, report.ignored) == ("same", ("seen", "nothing that matches 'missing'"))
+
+
+def test_ignoring_everything_is_never_the_same(check):
+    assert check(script(), ignore=["*"]).verdict == "inconclusive"
+
+
+def test_a_tensor_that_training_never_reads_does_not_block_the_comparison(check):
+    report = check(script(**COUNTER), allow=["state-not-synced"])
+    assert (report.verdict, report.steps_compared) == ("same", 12)
+
+
+def test_a_gather_and_the_factor_that_made_up_for_it_are_one_finding(check):
+    loss = """
+        z = model(x)
+        parts = [torch.empty_like(z) for _ in range(world)]
+        dist.all_gather(parts, z)
+        parts[rank] = z
+        loss = (z @ torch.cat(parts).T).square().mean() * world
+    """
+    (finding,) = check(script(loss=loss, optimizer="optimizer = torch.optim.Adam(net.parameters())")).findings
+    assert (finding.cause, finding.confirmed, "divide the loss by 2" in finding.help) == (
+        "cross-sample-loss",
+        True,
+        True,
+    )
+
+
+def test_a_fault_in_a_library_shows_its_line_and_version_and_advice_that_fits(check, tmp_path, monkeypatch):
+    site = tmp_path / "site-packages"
+    (site / "tiny_losses-1.2.dist-info").mkdir(parents=True)
+    (site / "tiny_losses-1.2.dist-info" / "METADATA").write_text("Name: tiny-losses\nVersion: 1.2\n")
+    (site / "tiny_losses.py").write_text(
+        "import torch\ndef loss(z):\n    return torch.nn.functional.batch_norm(z, None, None, training=True).sin().mean()"
+    )
+    imports = f"sys.path.append({str(site)!r})\nimport tiny_losses"
+    (finding,) = check(script(before=imports, loss="loss = tiny_losses.loss(model(x))")).findings
+    (inside,) = finding.library_locations
+    assert (inside.package, inside.line, "batch_norm(z" in inside.text) == ("tiny-losses 1.2", 3, True)
+    assert "tiny_losses.loss" in finding.locations[0].text
+    assert (finding.fix, "SyncBatchNorm" in finding.help) == (None, False)
+
+
+def test_a_script_that_calls_the_wrapper_is_not_told_to(check):
+    backward = "optimizer.zero_grad()\nloss.backward()\nnet(x).square().mean().backward()"
+    (finding,) = check(script(backward=backward)).findings
+    assert (finding.cause, "call the wrapper" in finding.help) == ("gradient-not-synced", False)
+
+
+@pytest.mark.parametrize("width", [16, 24])
+def test_a_mismatch_under_fsdp2_points_at_the_branch_and_the_call_that_a_rank_skipped(check, width):
+    net = f"""
+        class Net(nn.Module):
+            def __init__(self):
+                super().__init__()
+                self.first, self.extra, self.last = nn.Linear(10, 16), nn.Linear(16, 16), nn.Linear(16, {width})
+            def forward(self, x):
+                hidden = self.first(x)
+                if rank == 0 or epoch == 0:
+                    hidden = self.extra(hidden)
+                return self.last(hidden)
+        net = Net()
+    """
+    wrap = "from torch.distributed.fsdp import fully_shard\nfor part in (*net.children(), net):\n    model = fully_shard(part)"
+    finding = check(script(net=net, wrap=wrap)).findings[0]
+    lines = [place.text.strip() for place in finding.locations[:2]]
+    assert (finding.cause, lines) == (
+        "collective-mismatch",
+        ["hidden = self.extra(hidden)", "if rank == 0 or epoch == 0:"],
+    )
+
+
+def test_the_global_batch_counts_accumulation(check):
+    backward = "optimizer.zero_grad()\nfor x, y in window:\n    F.cross_entropy(model(x), y).backward()"
+    report = check(script(batches="for window in zip(*[iter(loader)] * 3):", loss="", backward=backward))
+    assert report.changes[0] == "global batch 24 -> 48"
