@@ -15,7 +15,7 @@ def raised(report):
 
 
 def test_a_crash_that_only_the_observers_cause_is_ours_even_beside_a_real_fault(check):
-    report = check(script(wrap="model = net", epoch_end=f"assert not {OBSERVED}"))
+    report = check(script(wrap="model = net", epoch_end=f"dist.barrier()\nassert not {OBSERVED}"))
     assert (report.verdict, raised(report)) == ("inconclusive", [("gradient-not-synced", "warning")])
     assert "a fault in samestep" in report.reason
     assert "crashed" not in report.reason
@@ -89,9 +89,9 @@ def test_a_difference_after_a_wrong_join_is_a_warning_in_an_inconclusive_report(
                 return F.mse_loss(super().forward(x)[owners], targets)
         net = Net(10, 4)
     """
-    loss = "loss = model(x, torch.tensor([0, 0, 3, 5, 7]), x[:5, :4])"
+    loss = "loss = model(x, torch.randint(8, (5,)), x[:5, :4])"
     report = check(script(**no_loader("torch.randint(96, (8,))"), before=OWN_SEED, net=net, loss=loss))
-    assert (report.verdict, raised(report)) == ("inconclusive", [("unexplained", "warning")])
+    assert (report.verdict, raised(report)) == ("inconclusive", [("unexplained", "warning")]), report.script_output
     assert "another order gives another gradient" in report.reason
 
 

@@ -167,3 +167,9 @@ def test_data_parallel_on_a_sequence_first_batch(check):
     text = DATA_PARALLEL.format("Softmax(0)").replace("randn(60, 3)", "randn(60, 10, 3)")
     (finding,) = check(text.replace("x.cuda()", "x.cuda().transpose(0, 1)"), "python train.py").findings
     assert (finding.cause, "along axis 1" in finding.message) == ("rows-misaligned", True)
+
+
+def test_a_command_that_names_its_devices_is_replayed_on_the_first(check):
+    text = script(before="assert len(sys.argv[2].split(',')) == world")
+    report = check(text, "train.py --gpus 0,1 --sizes 3,4")
+    assert (report.verdict, "0,1 became 0 in the reference's command" in report.altered) == ("same", True)

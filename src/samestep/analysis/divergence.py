@@ -11,6 +11,7 @@ from samestep.recording.events import Backward, Op, Summary
 from samestep.recording.reader import Process, Recording
 
 RELATIVE = 1e-4
+LIKE_A_MEAN = 0.25  # a shard's own statistic lies this near the whole batch's, and its share of a sum does not
 COUNTING = ("arange", "eye", "range")
 # rows: the shards' outputs side by side are the reference's. same, sum, mean: each is, or their sum or mean is.
 Relation = Literal["rows", "same", "sum", "mean", "broken", "unknown"]
@@ -111,6 +112,7 @@ class Parting:
     feeds_samples: bool  # its result goes back into each sample's own computation
     grafts: dict[str, str]  # the reference's value for each reduction on the way to the loss
     positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
+    added_to_a_sum: Pair | None = None  # where its result, which does not shrink with the shard, meets one that does
 
     @property
     def is_mean_of_means(self) -> bool:
@@ -189,7 +191,17 @@ def find_parting(ranks: Recording, reference: Process, step: int) -> Parting | N
             if is_statistic(pair) and pair.reference.stored
         },
         positions,
+        next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
     )
+
+
+def _adds_to_a_sum(pair: Pair, pairs: dict[int, Pair], reached: set[int]) -> bool:
+    inputs = [pairs[number] for number in pair.reference.inputs if number in pairs]
+    terms = [entry for entry in inputs if entry.reference.number in reached and entry.shards and not entry.per_sample]
+    if not pair.reference.name.startswith("add") or not terms or not any(entry.relation == "sum" for entry in inputs):
+        return False
+    mean = sum(shard.output.total for shard in terms[0].shards) / len(terms[0].shards)
+    return math.isclose(mean, terms[0].reference.output.total, rel_tol=LIKE_A_MEAN)
 
 
 def _descendants(first: Pair, path: list[Pair]) -> set[int]:

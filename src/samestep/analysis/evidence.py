@@ -49,7 +49,6 @@ class Evidence:
     nudged: tuple[Recording, ...] = ()
     what_ifs: dict[str, WhatIf] = field(default_factory=dict)
     parting: Parting | None = None
-    parting_after_graft: Parting | None = None  # where the runs still part once the statistics are global
     traced: Recording | None = None  # the ranks, with every op of the first non-finite step
     recomputed: tuple[Recomputed, ...] = ()
     own_length: Recording | None = None

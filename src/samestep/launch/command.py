@@ -1,6 +1,7 @@
 """The user's command line, checked before anything runs."""
 
 import os
+import re
 import shlex
 import shutil
 import sys
@@ -28,8 +29,22 @@ class Command:
             else list(self.words)
         )
 
+    def on_first_device(self, num_devices: int) -> "Command | None":
+        """The command with each list of that many devices, such as `device=0,1`, cut down to its first."""
+        listed = re.compile(rf"(^|=)(\[?)(\d+)(?:, ?\d+){{{num_devices - 1}}}(\]?)$")
+        words = tuple(
+            listed.sub(r"\1\2\3\4", word) if _names_devices(self.words, i) else word
+            for i, word in enumerate(self.words)
+        )
+        return Command(words) if words != self.words else None
+
     def __str__(self) -> str:
         return shlex.join(self.words)
+
+
+def _names_devices(words: tuple[str, ...], index: int) -> bool:
+    option = words[index].partition("=")[0] if "=" in words[index] else words[index - 1]
+    return any(part in option.lower() for part in ("device", "gpu"))
 
 
 def search_path() -> str:

@@ -149,7 +149,7 @@ def _report(runs: Runs, evidence: Evidence, findings: tuple[Finding, ...], reaso
         script_output=output if reason and not explained else "",
         checked=tuple(overview.checked(evidence, causes)) if has_ranks else (),
         not_checked=tuple(overview.not_checked(evidence)),
-        altered=(*overview.altered(evidence), runs.runner.describe_protection()),
+        altered=(*overview.altered(evidence), *runs.altered, runs.runner.describe_protection()),
         changes=tuple(overview.changes(evidence)) if has_ranks else (),
         machines=tuple({"rank": str(rank.start.rank), **rank.start.machine} for rank in evidence.ranks.ranks),
         figures=overview.figures(evidence),

@@ -29,8 +29,9 @@ def attribute(run: Run, runs: Runs, one_rank: bool = False) -> Crash:
         return Crash(_ours(run, control, step, one_rank), run.output, ours=True)
     # What it printed with no observer is the script's own.
     problem, output = (run.problem if _last_line(control) == _last_line(run) else control.problem), control.output
-    if EMULATED not in control.recording.notes("altered"):
-        needs_gpu = NEEDS_A_GPU.search(output[-600:]) and not _on_real_gpus(run)
+    # The ranks ran on the same stand-ins, so those are not what stops one rank.
+    if one_rank or EMULATED not in control.recording.notes("altered"):
+        needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-600:]) and not _on_real_gpus(run)
         return Crash(
             _needs_a_gpu(problem) if needs_gpu else f"{problem}, and does so with samestep's observers off", output
         )

@@ -23,6 +23,8 @@ class Runs:
         self._plan = Plan(
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
+        self.altered: list[str] = []
+        self._single = options.single or options.command
         self._recorded = Recording()
         self._in_reference: dict[str, Any] = {}
         self._in_rerun: dict[str, Any] = {}
@@ -65,7 +67,9 @@ class Runs:
         rewritten = [guess.subject for guess in run.recording.everywhere(Guess) if guess.kind == "batch-size"]
         if run.crashed and rewritten and not obstacles.needs_dealing(self._recorded, run.recording):
             run = self._retry(run, "replaying with no variable rewritten", last_step, leave_alone=rewritten)
-        if len(self._recorded.ranks) > 1 and not run.recording.everywhere(Backward) and not run.timed_out:
+        if self._did_not_start(run):
+            run = self._on_first_device(run, last_step)
+        if self._did_not_start(run):
             title = "replaying on 1 rank that sees all GPUs"
             run = self._retry(run, title, last_step, visible_devices=len(self._recorded.ranks))
         if not self.dealt and obstacles.needs_dealing(self._recorded, run.recording):
@@ -73,16 +77,35 @@ class Runs:
             run = self.reference("replaying micro-batches on 1 rank", last_step)
         return run
 
+    def _did_not_start(self, run: Run) -> bool:
+        return len(self._recorded.ranks) > 1 and not run.recording.everywhere(Backward) and not run.timed_out
+
+    def _on_first_device(self, failed: Run, last_step: int) -> Run:
+        """For a command that names its devices, and so does not start with fewer."""
+        whole = self._single
+        shorter = None if self.options.single else whole.on_first_device(len(self._recorded.ranks))
+        if shorter is None:
+            return failed
+        self._single = shorter
+        run = self._retry(failed, "replaying on the first device that the command names", last_step)
+        if run is failed:
+            self._single = whole
+        else:
+            changes = [f"{old} became {new}" for old, new in zip(whole.words, shorter.words) if old != new]
+            self.altered.append(f"{', '.join(changes)} in the reference's command")
+        return run
+
     def _retry(self, failed: Run, title: str, last_step: int, **changes: Any) -> Run:
         run = self.reference(title, last_step, **changes)
-        if len(run.recording.ranks) != 1 or not reached(run, last_step):
+        got_further = len(replicas.steps(run.recording)) > len(replicas.steps(failed.recording))
+        if len(run.recording.ranks) != 1 or not (reached(run, last_step) or got_further):
             return failed
         self.keep_in_reference(**changes)
         return run
 
     def reference(self, title: str, last_step: int, **what_if: Any) -> Run:
         plan = self._replay("reference", last_step, {**self._in_reference, **what_if})
-        return self._run(self.options.single or self.options.command, replace(plan, world_size=1), title)
+        return self._run(self._single, replace(plan, world_size=1), title)
 
     def rerun(self, title: str, last_step: int, **what_if: Any) -> Run:
         return self._run(self.options.command, self._replay("rerun", last_step, {**self._in_rerun, **what_if}), title)
@@ -94,7 +117,7 @@ class Runs:
         if not one_rank:
             return self._run(self.options.command, plan, title, seconds)
         plan = replace(plan, mode="reference", world_size=1, source=str(self._recorded.folder))
-        return self._run(self.options.single or self.options.command, plan, title, seconds)
+        return self._run(self._single, plan, title, seconds)
 
     def keep_in_reference(self, **what_if: Any) -> None:
         self._in_reference.update(what_if)

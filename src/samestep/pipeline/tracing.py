@@ -52,9 +52,6 @@ def trace_difference(evidence: Evidence, runs: Runs) -> Evidence:
     if parting.statistics and parting.grafts:
         run = runs.rerun("trying global statistics", step, trace_step=step, graft=parting.grafts)
         evidence = _with_graft(evidence, gap, "graft", run)
-        if reached(run, step) and not evidence.what_ifs["graft"].closed:
-            later = divergence.find_parting(run.recording, reference.recording.ranks[0], step)
-            evidence = replace(evidence, parting_after_graft=later)
     closed = "graft" in evidence.what_ifs and evidence.what_ifs["graft"].closed
     if not closed and not parting.pair.pairs_samples and parting.pair.reference.recomputable:
         evidence = _recompute(evidence, runs, step, parting.pair.instance)

@@ -4,6 +4,7 @@ import atexit
 import faulthandler
 import os
 import platform
+import re
 import signal
 import sys
 import threading
@@ -22,6 +23,9 @@ from samestep.recording.events import End, Event, Failure, Guess, Note, Setting,
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Plan
 from samestep.recording.store import Store
 from samestep.recording.writer import Writer
+
+# With the observers off, only the message tells that a rank failed because another had.
+PEER_IS_GONE = re.compile("Connection (closed|reset) by peer")
 
 
 class Session:
@@ -172,7 +176,8 @@ class Session:
     def _fail(self, error: BaseException) -> None:
         if not self._ended:
             self._ended = True
-            self.emit(Failure(self.step, _as_the_script_saw_it(error), time.time(), self.in_collective))
+            in_collective = self.in_collective or bool(PEER_IS_GONE.search(str(error)))
+            self.emit(Failure(self.step, _as_the_script_saw_it(error), time.time(), in_collective))
 
     def watch_for_the_end(self) -> list[Patch]:
         def excepthook(original: Original, kind: type, error: BaseException, trace: Any) -> None:

@@ -8,7 +8,7 @@ from samestep.analysis import divergence, doubts, fit, gradients, scales
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import Backward, Collective, Site
+from samestep.recording.events import Backward, Collective, Op, Site
 from samestep.rules.phrases import gap_note, proof, some, subjects
 
 SAME_DIRECTION = 0.02  # two updates that are this close once one is scaled differ by that scale alone
@@ -18,15 +18,17 @@ CLIPPED = "clipping hides this while it binds, so it was measured on a gradient 
 def check(evidence: Evidence) -> Iterator[Finding]:
     yield from _beside_a_weighting(evidence)
     yield from _inside_the_optimizer(evidence)
-    later = evidence.parting_after_graft
-    if later and later.mixes_sum_and_mean:
-        yield from (_unbalanced_terms(evidence, gap, later) for gap in evidence.gaps if gap.step == later.step)
+    parting = evidence.parting
+    if parting and parting.added_to_a_sum and scales.line_that_scales(evidence, parting.step, evidence.world_size):
+        added = parting.added_to_a_sum.reference
+        yield from (_unbalanced_terms(evidence, gap, added, None) for gap in evidence.gaps if gap.step == parting.step)
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     parting = evidence.parting
     if parting and parting.step == gap.step and parting.mixes_sum_and_mean:
-        return _unbalanced_terms(evidence, gap, parting)
+        summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
+        return _unbalanced_terms(evidence, gap, parting.pair.reference, summed.site)
     found = fit.common_factor(gap)
     if found is None or not doubts.is_the_ranks_factor(evidence, gap, found[0]):
         return None
@@ -34,11 +36,10 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     return _finding(evidence, gap, factor, proof(f"dividing by {factor:.4g}", gap.size, gap.size_after(corrected)))
 
 
-def _unbalanced_terms(evidence: Evidence, gap: Gap, parting: divergence.Parting) -> Finding:
-    count, added = evidence.world_size, parting.pair.reference
-    summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
+def _unbalanced_terms(evidence: Evidence, gap: Gap, added: Op, summed_at: Site | None) -> Finding:
+    count = evidence.world_size
     message = "the loss adds a sum over samples to a term that is not one, so their balance changes with the ranks"
-    places = [(summed.site, "shrinks with the shard"), (added.site, "adds the terms")]
+    places = [(summed_at, "shrinks with the shard"), (added.site, "adds the terms")]
     advice = "make every term a mean over samples, or multiply the summed term by the world size"
     if both := scales.line_that_scales(evidence, gap.step, count):
         message = f"a term of the loss counts {count} times as much as on one device"
@@ -131,8 +132,8 @@ def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Findin
             (culprit, f"multiplies by {factor:.4g}" if factor > 1 else f"divides by {1 / factor:.4g}"),
             *((site, "sums over the ranks") for site in by_hand[-1:]),
             *((site, "scales the gradient") for site in edits[-1:] if not evidence.shrunk),
-            (evidence.backward_site(gap.step), "its gradient is combined with the other shards'"),
-            *((pair.reference.site, "makes the loss") for pair in reversed(list(pairs))),
+            (evidence.backward_site(gap.step), "" if culprit else "its gradient is combined with the other shards'"),
+            *((pair.reference.site, "" if culprit or one_way else "makes the loss") for pair in reversed(list(pairs))),
         ),
         notes=(gap_note(gap), remedy, *([CLIPPED] if evidence.shrunk else [])),
         help=advice,

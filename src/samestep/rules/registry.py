@@ -103,6 +103,9 @@ def _is_accounted_for(evidence: Evidence, gap: Gap) -> bool:
 def judge(evidence: Evidence, allowed: Collection[str] = (), causes: Collection[str] = CAUSES) -> tuple[Finding, ...]:
     found, still_open = explanations(evidence, allowed)
     found += [finding for rule in _rules(causes) if hasattr(rule, "check") for finding in rule.check(evidence)]
+    # Copies that part for an allowed cause are not unexplained as well.
+    excused = {name for finding in found if finding.cause in allowed for name in finding.subjects}
+    found = [f for f in found if f.cause != "unexplained" or "unexplained" in allowed or not set(f.subjects) <= excused]
     if still_open and not any(finding.step == still_open[0].step for finding in found if finding.cause in allowed):
         found += unexplained.remainder(evidence, still_open[0])
     return tuple(_finish(evidence, finding, allowed) for finding in arrange(found, allowed))

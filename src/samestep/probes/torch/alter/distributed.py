@@ -53,6 +53,8 @@ class Distributed:
         return self._session.num_devices if requested in ("gpu", "auto") else original(requested)
 
     def _launch(self, original: Original, config: Any, entrypoint: Any, args: list[Any], **more: Any) -> Any:
+        if self._session.is_reference and "TORCHELASTIC_RUN_ID" in os.environ:
+            self._session.refuse("its only worker takes itself for the launcher, and starts workers again")
         count = self._decide(config.nproc_per_node * config.min_nodes)
         if not isinstance(entrypoint, str):
             config.nproc_per_node, config.min_nodes, config.max_nodes = count, 1, 1

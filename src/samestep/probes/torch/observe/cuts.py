@@ -1,5 +1,6 @@
 """Notes which parts of a loader's batch a step uses, since ranks may rightly load the same one and share it out."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -54,6 +55,9 @@ class Cuts:
             self._parts.update(str(operands[address].storage_offset()) for address in data)
         if name in PICKS:
             self._parts.update(digest(to_array(index)) for address, index in operands.items() if address not in data)
+
+    def holds_data(self, addresses: Iterable[int]) -> bool:
+        return any(address in self._followed for address in addresses)
 
     def cut_at(self, tensor: torch.Tensor) -> Site | None:
         return self._followed.get(compat.address(tensor), (None, None))[1]

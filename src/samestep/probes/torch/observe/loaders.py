@@ -148,7 +148,7 @@ class Loaders:
         if session.muted:
             return original(loader)
         site = session.sites.here()
-        current = self._passes[loader] = Pass(f"{session.step}|{site}|{session.count('pass', site)}")
+        current = self._passes[loader] = Pass(f"{session.step}|{site}|{session.count('pass', str(site))}")
         samplers = _samplers(loader)
         made_at = [self._sampler_sites.get(id(sampler)) for sampler in samplers]
         sites = [*made_at, self._created[loader][0].site if loader in self._created else None, site]

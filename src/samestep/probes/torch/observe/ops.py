@@ -99,6 +99,8 @@ class Ops(compat.DispatchMode):
         if differentiable:
             self._states.note_precision(outputs[0])
         leaves = {compat.address(tensor): tensor for tensor in operands if tensor.grad_fn is None}
-        if differentiable or (self._session.modules and not is_view):
+        # Outside a model, an average is updated in place or without gradients, and data is prepared in neither way.
+        prepares = not mutates and (torch.is_grad_enabled() or self._cuts.holds_data(leaves))
+        if differentiable or (not is_view and (self._session.modules or prepares)):
             self._states.used(name, compat.address(operands[0]) if mutates and operands else None, leaves)
         self._cuts.used(name, is_view, leaves, outputs)
