@@ -171,7 +171,7 @@ def test_a_fault_in_a_library_shows_its_line_and_version_and_advice_that_fits(ch
     (site / "tiny_losses-1.2.dist-info").mkdir(parents=True)
     (site / "tiny_losses-1.2.dist-info" / "METADATA").write_text("Name: tiny-losses\nVersion: 1.2\n")
     (site / "tiny_losses.py").write_text(
-        "import torch\ndef loss(z):\n    return torch.nn.functional.batch_norm(z, None, None, training=True).sin().mean()"
+        "import torch.nn.functional as F\ndef loss(z):\n    return F.batch_norm(z, None, None, training=True).sin().mean()"
     )
     imports = f"sys.path.append({str(site)!r})\nimport tiny_losses"
     (finding,) = check(script(before=imports, loss="loss = tiny_losses.loss(model(x))")).findings
@@ -201,7 +201,8 @@ def test_a_mismatch_under_fsdp2_points_at_the_branch_and_the_call_that_a_rank_sk
                 return self.last(hidden)
         net = Net()
     """
-    wrap = "from torch.distributed.fsdp import fully_shard\nfor part in (*net.children(), net):\n    model = fully_shard(part)"
+    wrap = "from torch.distributed.fsdp import fully_shard\n"
+    wrap += "for part in (*net.children(), net):\n    model = fully_shard(part)"
     finding = check(script(net=net, wrap=wrap)).findings[0]
     lines = [place.text.strip() for place in finding.locations[:2]]
     assert (finding.cause, lines) == (

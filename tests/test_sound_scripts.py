@@ -198,11 +198,17 @@ SOUND = {
         data="dataset = TensorDataset(torch.randn(96, 6, 10), torch.randint(4, (96, 6)))",
         loader="loader = DataLoader(dataset, 8, shuffle=True, generator=torch.Generator().manual_seed(1))",
         epoch="",
-        loss="x, y = (t.chunk(world, 1)[rank] for t in (x, y))\nloss = F.cross_entropy(model(x).flatten(0, 1), y.flatten())",
+        loss="x, y = (t.chunk(world, 1)[rank] for t in (x, y))\n"
+        "loss = F.cross_entropy(model(x).flatten(0, 1), y.flatten())",
     ),
     "an endless sampler that repeats on one device too": dict(
-        loader="rng = random.Random(rank)\nloader = DataLoader(dataset, 8, sampler=iter(lambda: rng.randrange(96), None))",
+        loader="rng = random.Random(rank)\n"
+        "loader = DataLoader(dataset, 8, sampler=iter(lambda: rng.randrange(96), None))",
         epoch="",
+    ),
+    "each sample repeated on purpose, with its copies on all ranks": dict(
+        loader="loader = DataLoader(dataset, 8, sampler=torch.arange(96).repeat_interleave(4).tolist()[rank::world])",
+        epoch="if epoch:\n    break",
     ),
     "a loader that keeps its iterator, and numbers its rows": dict(
         loader="""

@@ -97,14 +97,18 @@ SOUND = {
 }
 # The script, the cause, part of the line that the finding leads with, and part of its help.
 FAULTS = {
-    "gradient-scale/a sum behind a clip in towers": towers(
-        update="""
-            summed = [(tf.add_n([g for g, _ in p]), p[0][1]) for p in zip(*towers)]
-            train = optimizer.apply_gradients([(g * tf.minimum(1.0, 1e-3 / tf.norm(g)), v) for g, v in summed])
-        """
+    "a sum behind a clip in towers": (
+        towers(
+            update="""
+                summed = [(tf.add_n([g for g, _ in p]), p[0][1]) for p in zip(*towers)]
+                train = optimizer.apply_gradients([(g * tf.minimum(1.0, 1e-3 / tf.norm(g)), v) for g, v in summed])
+            """
+        ),
+        *("gradient-scale", "compute_gradients", "average the towers' gradients"),
     ),
-    "gradient-scale/a mean on each replica behind tf-keras' clip": loop(
-        keras=TF_KERAS, optimizer=CLIPPED.replace("0.1)", "0.001)"), loss="loss = tf.reduce_mean(each)  # here"
+    "a mean on each replica behind tf-keras' clip": (
+        loop(keras=TF_KERAS, optimizer=CLIPPED.replace("0.1)", "0.001)"), loss="loss = tf.reduce_mean(each)"),
+        *("gradient-scale", "tape.gradient", "compute_average_loss"),
     ),
     "a mean on each replica": (
         loop(batch=PER_REPLICA, loss="loss = tf.reduce_mean(each)"),

@@ -24,6 +24,7 @@ from samestep.recording.events import (
 from samestep.recording.reader import Process
 
 Keyed = TypeVar("Keyed", Input, Draw)
+SAMPLING_LUCK = 0.9  # how far two draws with replacement may differ in their share of distinct samples
 STREAM_SAMPLER = "_InfiniteConstantSampler"  # what a loader gives an iterable dataset
 
 
@@ -198,6 +199,13 @@ class Coverage:
     own_read: int | None
     own_distinct: int | None
     global_batch: int
+
+    @property
+    def is_as_varied_as_one_device(self) -> bool:
+        """A sampler may repeat each sample on purpose, and deal the copies to several ranks."""
+        if not self.own_read or not self.own_distinct:
+            return False
+        return self.num_distinct / self.num_read > SAMPLING_LUCK * self.own_distinct / self.own_read
 
 
 def coverage(ranks: Sequence[Process], reference: Process | None) -> Coverage | None:

@@ -23,7 +23,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     twins = next((pair for pair in itertools.combinations(range(len(found)), 2) if _alike(found, *pair)), None)
     surplus = cover.num_read - cover.num_distinct if cover else 0
     severity: Severity = "error"
-    if twins and len(set(found[0].samples)) > 1:
+    if twins and len(set(found[0].samples)) > 1 and not (cover and cover.is_as_varied_as_one_device):
         message = f"{rank_list(twins)} read the same samples in the same order"
     elif cover and surplus and cover.own_read and cover.own_read == cover.own_distinct:
         message = f"the ranks read {cover.num_read} samples an epoch, of which {surplus} are repeats"

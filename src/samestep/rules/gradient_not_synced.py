@@ -73,7 +73,9 @@ def _finding(evidence: Evidence, found: list[Update], names: list[str], gap: Gap
         advice = f"put {some(names)} inside the wrapped module, or all_reduce the gradient before the step"
     elif calls and not calls[-1].syncs:
         advice = "reduce on the last micro-batch before the step: only the earlier ones belong under no_sync()"
-    elif wrap and not calls and not evidence.watched:
+    elif evidence.watched:
+        advice = "reduce each gradient before the step; `samestep check` shows why that does not happen"
+    elif wrap and not calls:
         advice = (
             f"call the wrapper, {evidence.code.assigned_name(wrap, 'model')}(...); "
             "its .module and other methods bypass the reduction"
