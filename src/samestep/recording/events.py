@@ -176,7 +176,7 @@ class Fetch(Event):
 
 @dataclass(frozen=True)
 class Collated(Event):
-    """A line of collate_fn first made a tensor with the shape of one in the reference's batch."""
+    """A line of collate_fn padded a tensor of the reference's batch, or else first made one of its shape."""
 
     shape: tuple[int, ...]
     site: Site | None

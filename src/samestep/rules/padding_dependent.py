@@ -29,11 +29,8 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         ranks=tuple(range(evidence.world_size)),
         subjects=subjects(what_if.names),
         locations=at(
-            (
-                evidence.code.find(r"padding_side|pad_sequence\(|\bpad\(|padding\s*=\s*(True|.longest)", sites),
-                "pads to the longest sample of one shard",
-            ),
             (made.site if made else None, "makes each shard as wide as its own largest sample"),
+            (evidence.code.find(r"padding_side\s*=|padding\s*=\s*(True|.longest)", sites), "chooses the padding"),
             (
                 sites[0] if shards else None,
                 "gets shapes " + ", ".join(str(list(entry.blob.shape)) for entry in shards[:4]),

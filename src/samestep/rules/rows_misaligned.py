@@ -32,6 +32,7 @@ def _cut_differently(evidence: Evidence) -> Iterator[Finding]:
     yield Finding(
         "rows-misaligned",
         "two tensors of one batch are dealt to the ranks in different ways, so their rows no longer belong together",
+        "error" if what_if.closed or evidence.is_settled else "warning",
         step=what_if.step,
         ranks=tuple(range(evidence.world_size)),
         subjects=subjects(what_if.names),

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator
 from functools import partial
 
-from samestep.analysis import gradients, replicas
+from samestep.analysis import doubts, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
@@ -97,6 +97,8 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
             # Outside the model, such a reference works on data of its own, and rightly gets another value.
             if (during or later) and not (handed_over and writer.written_outside):
                 names[name] = writer if writer.written_at else value
+        if names and not wrong and _had_other_inputs(evidence, step):
+            return None  # later inputs may differ because the state does, but not the first
         if names:
             wrong.append((step, names))
     parted = {drift.step for drift in replicas.drifts(evidence.ranks, "updated", "train")}
@@ -108,6 +110,12 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
             tuple(range(evidence.world_size)),
         )
     return None
+
+
+def _had_other_inputs(evidence: Evidence, step: int) -> bool:
+    _, reference = evidence.pair
+    differs = reference is not None and any(e.match == "differs" for e in samples.model_inputs(reference, step))
+    return any(gap.step == step and (differs or doubts.joins_failed(evidence, gap)) for gap in evidence.gaps)
 
 
 def _was_handed_inputs(reference: Process, step: int) -> bool:

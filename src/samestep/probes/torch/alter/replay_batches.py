@@ -71,7 +71,7 @@ class RecordedBatches:
             batch = loader.collate_fn(samples)
         for shape in dict.fromkeys(tuple(tensor.shape) for tensor in batch_tensors(batch) if not tensor.is_nested):
             if len(shape) > 1 and shape in shapes.first_made_at:
-                session.emit(Collated(session.step, shape, shapes.first_made_at[shape]))
+                session.emit(Collated(session.step, shape, shapes.padded_at or shapes.first_made_at[shape]))
         return batch
 
     def _by_shard(self, key: str, streams: list[list[Fetch]]) -> list[list[Fetch]]:
@@ -126,9 +126,12 @@ class _Shapes(torch.overrides.TorchFunctionMode):
         super().__init__()
         self._session = session
         self.first_made_at: dict[tuple[int, ...], Site | None] = {}
+        self.padded_at: Site | None = None
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
+        if getattr(function, "__name__", "") in ("pad", "pad_sequence"):
+            self.padded_at = self.padded_at or self._session.sites.here()
         if isinstance(result, torch.Tensor) and not result.is_nested and tuple(result.shape) not in self.first_made_at:
             self.first_made_at[tuple(result.shape)] = self._session.sites.here()
         return result
