@@ -210,6 +210,22 @@ SOUND = {
         loader="loader = DataLoader(dataset, 8, sampler=torch.arange(96).repeat_interleave(4).tolist()[rank::world])",
         epoch="if epoch:\n    break",
     ),
+    "a batch fetched ahead, and an evaluation on one rank before it trains": dict(
+        epoch="""
+            sampler.set_epoch(epoch)
+            batches = iter(loader)
+            first = next(batches)
+            if rank == 0:
+                with torch.no_grad():
+                    for held_out, _ in itertools.islice(DataLoader(dataset, 8), 3):
+                        net.eval()(held_out)
+                net.train()
+        """,
+        batches="for x, y in itertools.chain([first], batches):",
+    ),
+    "a profiler's adapter that runs the model before the wrap": dict(
+        net=f"{OWN_SEED}\nnet = nn.Linear(10, 4)\nwith torch.no_grad():\n    nn.Sequential(net)(X)"
+    ),
     "a loader that keeps its iterator, and numbers its rows": dict(
         loader="""
             class Kept(DataLoader):

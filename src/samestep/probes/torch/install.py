@@ -104,7 +104,7 @@ def _observe(session: Session, devices: Devices) -> None:
 
     states.after_snapshot.append(gradients.follow)
     gradients.producer = tracer.producer
-    gradients.before_backward += [cuts.before_backward, partial(path.add, "backward")]
+    gradients.before_backward += [states.before_backward, cuts.before_backward, partial(path.add, "backward")]
     loaders.with_batch.append(cuts.fetched)
     if not devices.virtual:
         calls.on_entering.append(partial(show_recurrent_dropout, session))

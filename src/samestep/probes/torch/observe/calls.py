@@ -18,7 +18,7 @@ from samestep.probes.torch.observe.models import LOOSE, WRAPPERS, Entry, Models,
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
-from samestep.recording.events import Input, Match, Normalise, WrapperCall
+from samestep.recording.events import Evaluate, Input, Match, Normalise, WrapperCall
 
 # Lightning calls `training_step` through the module on several devices, and directly on one.
 TRANSPARENT = WRAPPERS | {"LightningModule"}
@@ -90,11 +90,8 @@ class Calls(TorchFunctionMode):
             session.modules.pop()
 
     def _enter_model(self, module: nn.Module, entry: Entry, arguments: Any) -> Any:
-        session, training, latest = self._session, torch.is_grad_enabled(), self._pacer.latest
-        if latest:
-            # A frozen teacher runs without gradients too, but on a batch that is also trained on.
-            latest.trained_on |= training
-            latest.evaluating = not latest.trained_on and (latest.evaluating or not module.training)
+        session, training = self._session, torch.is_grad_enabled()
+        self._note_purpose(module, arguments)
         if not session.observing:
             return arguments
         for react in self.on_entering:
@@ -104,6 +101,19 @@ class Calls(TorchFunctionMode):
         if not training:
             return arguments
         return map_batch(lambda path, tensor: self._input(f"{entry.key}|{path}", tensor, True), arguments)
+
+    def _note_purpose(self, module: nn.Module, arguments: Any) -> None:
+        """Tells the pass that a batch came from whether it trains or evaluates."""
+        latest = self._pacer.latest
+        if latest is None:
+            return
+        source = self._cuts.source_of(arguments) or latest
+        # A frozen teacher runs without gradients too, but on a batch that is also trained on.
+        source.trained_on |= torch.is_grad_enabled()
+        source.evaluating = not source.trained_on and (source.evaluating or not module.training)
+        if source.trained_on and latest.evaluating:  # the script fetched this batch ahead, and has evaluated since
+            self._session.emit(Evaluate(self._session.step, latest.key))
+            self._pacer.latest = source
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

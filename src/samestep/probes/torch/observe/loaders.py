@@ -37,7 +37,7 @@ class Loaders:
         self._sampler_sites: dict[int, Site | None] = {}
         self._datasets: list[tuple[Any, list[Pass]]] = []
         self.after_fetch: list[Callable[[Pass], None]] = []
-        self.with_batch: list[Callable[[Any], None]] = []
+        self.with_batch: list[Callable[[Pass, Any], None]] = []
         if session.plan.mode != "rerun":
             session.at_finish.append(self._take_censuses)
 
@@ -226,7 +226,7 @@ class Loaders:
         for react in self.after_fetch:
             react(current)
         for take in self.with_batch:
-            take(parcel.batch)
+            take(current, parcel.batch)
         return parcel.batch
 
 

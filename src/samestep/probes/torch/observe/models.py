@@ -91,7 +91,7 @@ class Models:
             siblings = [entry for entry in own if id(entry) not in parents and _class_name(entry) == kind]
             first = next((index for index, entry in enumerate(siblings) if entry is root), 0)
             candidates = (kind if index == 0 else f"{kind}#{index + 1}" for index in itertools.count(first))
-            name = next(entry for entry in candidates if entry not in self._roots or self._roots[entry]() is None)
+            name = next(entry for entry in candidates if entry not in self._roots or not any(self._members(entry)))
             self._roots[name] = weakref.ref(root)
         for path, member in _walk(root):
             self._remember(member)
@@ -105,8 +105,8 @@ class Models:
         if model == LOOSE:
             yield from ((name, tensor, "parameter") for name, tensor in self._loose.items())
             return
-        root, seen = self._roots[model](), set()
-        for path, module in _walk(root) if root is not None else ():
+        seen = set()
+        for path, module in self._members(model):
             buffer_kind = "running-statistic" if compat.is_batch_norm(module) else "buffer"
             for held, kind in ((compat.own_parameters(module), "parameter"), (compat.own_buffers(module), buffer_kind)):
                 for key, tensor in held.items():
@@ -119,6 +119,13 @@ class Models:
                     if self.known_name(tensor) is None:
                         self._names[id(tensor)] = weakref.ref(tensor), name
                     yield name, tensor, kind
+
+    def _members(self, model: str) -> Iterator[tuple[str, nn.Module]]:
+        if (root := self._roots[model]()) is not None:
+            return _walk(root)
+        # The top parent was a passing adapter, such as a profiler's. What it held keeps its names.
+        entries = (entry for entry in list(self._entries.values()) if entry.model == model)
+        return ((entry.path, module) for entry in entries if (module := entry.module()) is not None)
 
     def all_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor) for reference, name in list(self._names.values()) if (tensor := reference()) is not None)

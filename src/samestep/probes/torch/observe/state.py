@@ -73,12 +73,18 @@ class States:
     def snapshot(self, model: str, moment: Moment) -> None:
         """Once for each model and moment of a step."""
         if model in self._outdated and moment != "updated":
-            self._outdated.discard(model)
-            for earlier in [taken for name, taken in self._taken if name == model and taken != moment]:
-                self._take(model, earlier)
-        elif (model, moment) in self._taken:
-            return
-        self._take(model, moment)
+            self._retake(model)
+        if (model, moment) not in self._taken:
+            self._take(model, moment)
+
+    def before_backward(self) -> None:
+        for model in sorted(self._outdated):
+            self._retake(model)
+
+    def _retake(self, model: str) -> None:
+        self._outdated.discard(model)
+        for moment in [taken for name, taken in self._taken if name == model]:
+            self._take(model, moment)
 
     def _take(self, model: str, moment: Moment) -> None:
         self._taken[model, moment] = None
