@@ -224,7 +224,8 @@ SOUND = {
         batches="for x, y in itertools.chain([first], batches):",
     ),
     "a profiler's adapter that runs the model before the wrap": dict(
-        net=f"{OWN_SEED}\nnet = nn.Linear(10, 4)\nwith torch.no_grad():\n    nn.Sequential(net)(X)"
+        net=f"{OWN_SEED}\nnet = nn.Linear(10, 4)\nwith torch.no_grad():\n    nn.Sequential(net)(X)\n"
+        "    (spare := copy.deepcopy(net))(X)"
     ),
     "a loader that keeps its iterator, and numbers its rows": dict(
         loader="""

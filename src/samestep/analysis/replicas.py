@@ -24,7 +24,8 @@ def steps(recording: Recording) -> list[int]:
 
 def values_at(process: Process, step: int, *moments: str) -> dict[str, Value]:
     """A tensor's value at the first of these moments that has one."""
-    states = [state for moment in reversed(moments) for state in process.of(State, step) if state.moment == moment]
+    latest = {(state.model, state.moment): state for state in process.of(State, step)}.values()
+    states = [state for moment in reversed(moments) for state in latest if state.moment == moment]
     return {name: value for state in states for name, value in state.values.items()}
 
 

@@ -79,6 +79,9 @@ class States:
 
     def before_backward(self) -> None:
         for model in sorted(self._outdated):
+            if (model, "eval") in self._taken:  # it only ran while the script set up, as a profiler's copy does
+                del self._taken[model, "eval"]
+                self._session.emit(State(self._session.step, "eval", model, {}))
             self._retake(model)
 
     def _retake(self, model: str) -> None:
