@@ -63,6 +63,10 @@ FAULTS = {
         loss='loss = F.cross_entropy(model(x), y, reduction="sum") + net[0].weight.square().sum()  # here'
     ),
     "loss-weighting/class weights": dict(loss=WEIGHTED),
+    "loss-weighting/a floor under each shard's count": dict(
+        loss="count = x[:, 0].abs().sum().clamp(min=11)\n"
+        'loss = F.cross_entropy(model(x), y, reduction="sum") * world / count  # here'
+    ),
     "loss-weighting/one term of two": dict(
         loss="out = model(x)\nloss = F.cross_entropy(out, y) + out[y > 0].square().mean()  # here"
     ),

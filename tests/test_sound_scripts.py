@@ -227,6 +227,9 @@ SOUND = {
         net=f"{OWN_SEED}\nnet = nn.Linear(10, 4)\nwith torch.no_grad():\n    nn.Sequential(net)(X)\n"
         "    (spare := copy.deepcopy(net))(X)"
     ),
+    "a spare model that only one device builds": dict(
+        net="spare = nn.Linear(10, 4) if world == 1 else torch.sin\nspare(X[:1])\nnet = nn.Linear(10, 4)\nnet(X[:1])"
+    ),
     "a loader that keeps its iterator, and numbers its rows": dict(
         loader="""
             class Kept(DataLoader):

@@ -9,6 +9,7 @@ from samestep.recording.events import Sketches, Update
 
 MIN_VALUES_PER_UNKNOWN = 2
 UNEVEN = 3e-4
+ROUND = 1e-3
 
 
 def original_name(name: str) -> str:
@@ -92,3 +93,8 @@ def reweigh(gap: Gap) -> Weighting | None:
 
 def is_uneven(weights: np.ndarray) -> bool:
     return float(np.ptp(weights)) > UNEVEN * float(np.abs(weights).max())
+
+
+def is_round(factor: float) -> bool:
+    """Whether it is a whole number above 1 or one over that, as a number of ranks makes it."""
+    return any(abs(value - round(value)) < ROUND * value and round(value) > 1 for value in (factor, 1 / factor))

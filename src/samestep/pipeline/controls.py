@@ -160,8 +160,4 @@ def _may_hide_a_scale(gap: Gap) -> bool:
     if seen or not gap.names or gap.ranks[0].clip_site:
         return False
     factor = fit.common_factor(gap)
-    return bool(gap.ranks[0].edits) and (factor is None or not _is_round(factor[0]))
-
-
-def _is_round(factor: float) -> bool:
-    return any(abs(value - round(value)) < 1e-3 and round(value) > 1 for value in (factor, 1 / factor))
+    return bool(gap.ranks[0].edits) and (factor is None or not fit.is_round(factor[0]))

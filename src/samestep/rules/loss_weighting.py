@@ -1,6 +1,7 @@
 """A mean of means over unequal counts."""
 
 import ast
+import math
 
 import numpy as np
 
@@ -18,7 +19,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     if weighting and weighting.used is not None and weighting.right.min() >= 0:
         # How much each part counts for, against what it should.
         shares = weighting.used / np.maximum(weighting.right, 1e-12)
-        if not fit.is_uneven(shares) and not weighting.has_empty_part:
+        if not fit.is_uneven(shares) and not weighting.has_empty_part and not _follows_the_data(evidence, gap):
             return None
         heavy, light = (weighting.parts[int(index)].shard for index in (shares.argmax(), shares.argmin()))
         message = (
@@ -27,6 +28,11 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         )
         if heavy == light:
             message = f"the {word}s' losses are averaged equally, though they cover unequal counts"
+        if not fit.is_uneven(shares) and not weighting.has_empty_part:
+            message = (
+                f"each {word} divides by a figure of its own shard, "
+                f"so a sample counts {shares[0]:.3g} times as much as on one device"
+            )
         split = ":".join(f"{share:.3g}" for share in weighting.right / weighting.right.sum())
         remedy = proof(f"weighting the parts {split}", gap.size, gap.size_after(weighting.corrected))
         return _finding(evidence, gap, message, _reductions(evidence, gap.step), remedy)
@@ -40,6 +46,15 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
             evidence, gap, message, [parting.pair.shards, *(pair.shards for pair in parting.statistics)], remedy
         )
     return None
+
+
+def _follows_the_data(evidence: Evidence, gap: Gap) -> bool:
+    """A factor that is no round number, and another at the next step, comes from a count and not from the ranks."""
+    found = fit.common_factor(gap)
+    if found is None or fit.is_round(found[0]) or evidence.guesses(gap.step, "input"):
+        return False
+    others = [fit.common_factor(other) for other in evidence.gaps[:3] if other is not gap]
+    return bool(others) and not any(other and math.isclose(other[0], found[0], rel_tol=fit.ROUND) for other in others)
 
 
 def _reductions(evidence: Evidence, step: int) -> list[list[Op]]:

@@ -17,6 +17,7 @@ from samestep.probes.torch.alter.float32 import in_float32
 from samestep.probes.torch.alter.gathering import differentiable_gather
 from samestep.probes.torch.alter.libraries import libraries
 from samestep.probes.torch.alter.lightning_epochs import lightning_epochs
+from samestep.probes.torch.alter.model_names import match_names
 from samestep.probes.torch.alter.precision import precision, show_recurrent_dropout
 from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
@@ -118,6 +119,7 @@ def _observe(session: Session, devices: Devices) -> None:
     if replay and plan.shard_statistics:
         calls.normalise = replay.normalise_by_shard
     if session.is_reference:
+        calls.on_entering.append(partial(match_names, session, models, states, steps.optimises))
         widener = Widener(session, models)
         loaders.after_fetch.append(widener.at_fetch)
         steps.after_creation.append(widener.at_optimizer)

@@ -74,6 +74,7 @@ class Gradients:
     def _add(self, name: str, parameter: Any, gradient: torch.Tensor | None) -> None:
         if gradient is None or not self._session.observing:
             return
+        name = (parameter is not None and self._models.known_name(parameter)) or name  # its model may be renumbered
         with compat.unobserved():
             held = None if parameter is None else parameter.grad
         if self._accumulating and self._num_backwards not in self._parts[name]:

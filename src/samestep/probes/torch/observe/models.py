@@ -7,6 +7,7 @@ the same class. Wrappers such as DDP are left out of it.
 import itertools
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -51,6 +52,7 @@ class Models:
         self._session = session
         self._entries: dict[int, Entry] = {}
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
+        self._shifts: Counter[str] = Counter()
         self._loose: dict[str, torch.Tensor] = {}
         self._names: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
 
@@ -90,7 +92,7 @@ class Models:
             kind = _class_name(root)
             siblings = [entry for entry in own if id(entry) not in parents and _class_name(entry) == kind]
             first = next((index for index, entry in enumerate(siblings) if entry is root), 0)
-            candidates = (kind if index == 0 else f"{kind}#{index + 1}" for index in itertools.count(first))
+            candidates = (_numbered(kind, ordinal) for ordinal in itertools.count(first + 1 + self._shifts[kind]))
             name = next(entry for entry in candidates if entry not in self._roots or not any(self._members(entry)))
             self._roots[name] = weakref.ref(root)
         for path, member in _walk(root):
@@ -119,6 +121,21 @@ class Models:
                     if self.known_name(tensor) is None:
                         self._names[id(tensor)] = weakref.ref(tensor), name
                     yield name, tensor, kind
+
+    def rename(self, old: str, new: str) -> list[str]:
+        """Renumbers all models of a class so that `old` becomes `new`, and returns the names that they had."""
+        kind, shift = old.partition("#")[0], _ordinal(new) - _ordinal(old)
+        self._shifts[kind] += shift
+        renamed = {
+            name: _numbered(kind, _ordinal(name) + shift) for name in self._roots if name.partition("#")[0] == kind
+        }
+        self._roots = {renamed.get(name, name): root for name, root in self._roots.items()}
+        for entry in list(self._entries.values()):
+            entry.model = renamed.get(entry.model, entry.model)
+        for key, (reference, name) in self._names.items():
+            model, _, path = name.partition(":")
+            self._names[key] = reference, f"{renamed.get(model, model)}:{path}"
+        return list(renamed)
 
     def _members(self, model: str) -> Iterator[tuple[str, nn.Module]]:
         if (root := self._roots[model]()) is not None:
@@ -157,6 +174,14 @@ class Models:
         scopes = [frame.f_locals for frame in self._session.sites.frames()] + [vars(sys.modules["__main__"])]
         names = (name for scope in scopes for name, value in scope.items() if value is parameter)
         return next((name for name in names if f"{LOOSE}:{name}" not in self._loose), f"param{len(self._loose)}")
+
+
+def _ordinal(model: str) -> int:
+    return int(model.partition("#")[2] or 1)
+
+
+def _numbered(kind: str, ordinal: int) -> str:
+    return kind if ordinal == 1 else f"{kind}#{ordinal}"
 
 
 def _class_name(module: nn.Module) -> str:

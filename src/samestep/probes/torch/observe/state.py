@@ -77,6 +77,14 @@ class States:
         if (model, moment) not in self._taken:
             self._take(model, moment)
 
+    def forget(self, models: list[str]) -> None:
+        """What was taken under these names belongs to other models now."""
+        for model, moment in [taken for taken in self._taken if taken[0] in models]:
+            del self._taken[model, moment]
+            self._session.emit(State(self._session.step, moment, model, {}))
+        self._outdated.difference_update(models)
+        self._first_weights.clear()
+
     def before_backward(self) -> None:
         for model in sorted(self._outdated):
             if (model, "eval") in self._taken:  # it only ran while the script set up, as a profiler's copy does

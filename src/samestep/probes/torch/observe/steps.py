@@ -58,6 +58,10 @@ class Steps:
     def has_optimizer(self) -> bool:
         return bool(self._optimizers)
 
+    def optimises(self, module: torch.nn.Module) -> bool:
+        held = {id(parameter) for optimizer in self._optimizers.values() for parameter in parameters_of(optimizer)}
+        return any(id(parameter) in held for parameter in module.parameters())
+
     def patches(self) -> list[Patch]:
         def landmark(kind: Any) -> Callable[..., Any]:
             def around(original: Original, *args: Any, **kwargs: Any) -> Any:
