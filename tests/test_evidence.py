@@ -171,7 +171,8 @@ def test_a_fault_in_a_library_shows_its_line_and_version_and_advice_that_fits(ch
     (site / "tiny_losses-1.2.dist-info").mkdir(parents=True)
     (site / "tiny_losses-1.2.dist-info" / "METADATA").write_text("Name: tiny-losses\nVersion: 1.2\n")
     (site / "tiny_losses.py").write_text(
-        "import torch.nn.functional as F\ndef loss(z):\n    return F.batch_norm(z, None, None, training=True).sin().mean()"
+        "from torch.nn.functional import *\ndef loss(z):\n"
+        "    return batch_norm(z, None, None, training=True).sin().mean()"
     )
     imports = f"sys.path.append({str(site)!r})\nimport tiny_losses"
     (finding,) = check(script(before=imports, loss="loss = tiny_losses.loss(model(x))")).findings
@@ -215,3 +216,39 @@ def test_the_global_batch_counts_accumulation(check):
     backward = "optimizer.zero_grad()\nfor x, y in window:\n    F.cross_entropy(model(x), y).backward()"
     report = check(script(batches="for window in zip(*[iter(loader)] * 3):", loss="", backward=backward))
     assert report.changes[0] == "global batch 24 -> 48"
+
+
+def test_a_buffer_that_follows_the_shard_is_found_though_the_inputs_were_handed_over(check):
+    parts = dict(
+        no_loader("torch.randint(96, (8,))"),
+        before=OWN_SEED,
+        wrap='net.register_buffer("centre", torch.zeros(4))\nmodel = DDP(net)',
+        loss="loss = F.cross_entropy((out := model(x)) - net.centre, y)",
+        step="optimizer.step()\nnet.centre.lerp_(out.detach().mean(0), 0.1)",
+    )
+    assert raised(check(script(**parts))) == [("state-not-synced", "error")]
+
+
+def test_a_random_crop_of_the_same_samples_is_no_sharing_of_work(check):
+    loader = "loader = DataLoader(dataset, 8, shuffle=True)\nrng = random.Random(rank)"
+    loss = "start = rng.randrange(400)\nloss = F.cross_entropy(model(x[:, start : start + 10]), y)"
+    report = check(script(data="dataset = TensorDataset(torch.randn(96, 410), Y)", loader=loader, epoch="", loss=loss))
+    assert report.findings[0].cause == "data-duplicated"
+
+
+UNSHUFFLED = {
+    "loader": "loader = DataLoader(dataset, 8, sampler=DistributedSampler(dataset, shuffle=False))",
+    "epoch": "if epoch:\n    break",
+}
+
+
+def test_noise_and_batch_norm_do_not_make_the_order_of_rows_matter(check):
+    noisy = "loss = F.cross_entropy(model(x + torch.randn_like(x)), y)"
+    assert check(script(**UNSHUFFLED, before=OWN_SEED, loss=noisy)).verdict == "same"
+    net = "net = nn.Sequential(nn.Linear(10, 4), nn.BatchNorm1d(4))"
+    assert raised(check(script(**UNSHUFFLED, net=net))) == [("batch-statistics", "error")]
+
+
+def test_a_rewrite_that_may_be_one_terms_divisor_is_never_dropped_in_silence(check):
+    loss = "out = model(x)\nloss = F.cross_entropy(out, y) + out.square().sum() * world / batch_size"
+    assert check(script(before="batch_size = 8", loss=loss)).verdict != "same"

@@ -3,7 +3,7 @@
 import math
 
 from samestep.analysis import divergence, fit, gradients, samples
-from samestep.analysis.evidence import JOINS, Evidence
+from samestep.analysis.evidence import JOINS, REWRITES, Evidence
 from samestep.analysis.gradients import Gap
 from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Epoch, Fetch, Op, Scaling, Update
 from samestep.recording.reader import Process
@@ -19,6 +19,9 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
     draws = reference.of(Draw, gap.step) if reference else []
     if evidence.interrupted:
         return "the check was interrupted before its cause was found"
+    if not evidence.rewrites_hold:
+        names = ", ".join(guess.subject for guess in evidence.guesses(gap.step, *REWRITES))
+        return f"samestep rewrote {names} for the 1-rank run, and cannot tell whether that is right"
     if unmatched := next((entry for entry in inputs if entry.match == "differs"), None):
         return f"the model's input at {unmatched.site} could not be made the same in the 1-rank run"
     if saw_no_input(evidence, gap):
@@ -40,6 +43,11 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
     if fit.common_factor(gap) or keeps_a_small_divisor(evidence, gap):
         return "the script divides by a batch size or a count that we could not raise for the 1-rank run"
     return ""
+
+
+def is_untested(evidence: Evidence, gap: Gap) -> bool:
+    """Whether a guess went into the reference that its control did not get to, or left in doubt."""
+    return not evidence.rewrites_hold or (evidence.interrupted and bool(evidence.guesses(gap.step, *REWRITES)))
 
 
 def joins_failed(evidence: Evidence, gap: Gap) -> bool:
@@ -132,7 +140,7 @@ def is_summed(evidence: Evidence, step: int) -> bool:
 
 
 def _divisors(process: Process, step: int) -> list[float]:
-    found = [1 / scaling.factor for scaling in process.of(Scaling, step)]
+    found = [1 / scaling.factor for scaling in process.of(Scaling, step) if scaling.factor]
     found += [value for op in process.of(Op, step) if op.name.startswith("div") for value in op.constants]
     return [divisor for divisor in found if divisor > 1]
 

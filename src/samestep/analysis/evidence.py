@@ -33,8 +33,7 @@ class WhatIf:
     step: int
     before: float
     after: float
-    mattered: bool  # the gradient moved by more than rounding
-    closed: bool  # and no difference is left
+    closed: bool  # no difference is left
     names: list[str]  # the tensors that differed before
     factor: float = 1.0  # what the gradient is still too large by, if it closed only once that was divided out
 
@@ -54,6 +53,8 @@ class Evidence:
     own_length: Recording | None = None
     # Controls for the reference's guesses.
     joins_hold: bool | None = None  # the gradient stays as it is when the shards are joined last first
+    rewrites_hold: bool = True  # if not, the gap closes without a rewrite that may yet be right
+    order_in_doubt: bool = False  # one device's order of rows gives another gradient, in a replay that was not exact
     first_shard: Recording | None = None  # one device, given the first shard alone
     unchecked: tuple[str, ...] = ()  # experiments that were called for and came to nothing
     interrupted: bool = False

@@ -24,7 +24,7 @@ def summary(evidence: Evidence) -> str:
 def checked(evidence: Evidence, causes: set[str]) -> list[str]:
     """What was looked at and found in order."""
     several, stepped = evidence.world_size > 1, bool(replicas.steps(evidence.ranks))
-    agree = bool(evidence.comparisons) and not evidence.gaps and not any(w.mattered for w in evidence.what_ifs.values())
+    agree = bool(evidence.comparisons) and not evidence.gaps and not evidence.what_ifs
     topics = {
         "initial weights": (several and stepped, {"init-differs"}),
         "replicas": (several and stepped and not evidence.drift, set()),

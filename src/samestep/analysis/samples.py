@@ -105,7 +105,8 @@ def keeps_stretches(ranks: Sequence[Process], key: str) -> bool:
     by_rank = [rank.of(Windows) for rank in ranks]
     distinct = [len({windows.parts for windows in step}) == len(ranks) for step in zip(*by_rank)]
     steady = all(len({(w.shapes, w.parts) for w in own[1:]}) == len({w.shapes for w in own[1:]}) for own in by_rank)
-    return bool(distinct) and all(distinct) and steady
+    recurs = len({windows.parts for windows in by_rank[0]}) <= max(1, len(by_rank[0]) // 2)
+    return bool(distinct) and all(distinct) and steady and recurs
 
 
 def first_inputs(process: Process) -> list[Input]:
@@ -203,7 +204,7 @@ class Coverage:
     @property
     def is_as_varied_as_one_device(self) -> bool:
         """A sampler may repeat each sample on purpose, and deal the copies to several ranks."""
-        if not self.own_read or not self.own_distinct:
+        if not self.own_read or not self.own_distinct or self.own_distinct == self.own_read:
             return False
         return self.num_distinct / self.num_read > SAMPLING_LUCK * self.own_distinct / self.own_read
 
@@ -236,9 +237,10 @@ def side_by_side(
     own: dict[tuple[int, str], list[Keyed]] = defaultdict(list)
     for event in reference.of(kind) if reference else ():
         own[event.step, event.key].append(event)
+    first_step = min((event.step for event in ranks[0].of(Input)), default=1) if ranks else 1
     for key, by_shard in streams.items():
         lists, ours = list(by_shard.values()), own[key]
-        if key[0] == 1 and len(lists) > 1:  # one rank alone may have made a trial forward pass
+        if key[0] == first_step and len(lists) > 1:  # one rank alone may have made a trial forward pass
             common = min(map(len, lists))
             lists, ours = [events[-common:] for events in lists], ours[len(lists[0]) - common :]
         if len(lists) == len(ranks) == 1:

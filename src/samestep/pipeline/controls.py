@@ -30,19 +30,25 @@ def control_rewrites(evidence: Evidence, runs: Runs) -> Evidence:
     )
     choices = [sizes] if sizes else []
     choices += [[name] for names in (sizes, counts) if len(names) > 1 for name in names[:MAX_NAMES_TRIED]]
+    harmless: list[str] = []
     for names in choices:
+        if set(names) <= set(harmless):
+            continue
         run = runs.reference(f"replaying with {', '.join(names)} left alone", last_step(evidence), leave_alone=names)
         control = replace(evidence, compared_reference=run.recording) if reached(run, gap.step) else None
         new = at_step(control, gap.step) if control else None
         if control is None or new is None:
             continue
-        if names == sizes and not gradients.differing(new.expected, gap.expected):
-            break  # none of them enters the gradient
+        if not gradients.differing(new.expected, gap.expected):
+            harmless += names
+        summed = doubts.is_summed(control, gap.step)
         # A batch size that turns a sum into a mean is one. Without it, a missing division would look right.
-        divides = _is_multiple(new, gap) and (names[0] in counts or doubts.is_summed(control, gap.step))
-        if new.size < gap.size / 2 and not divides:
-            runs.keep_in_reference(leave_alone=names)
-            return control if evidence.compared_reference else replace(evidence, reference=run.recording)
+        if new.size >= gap.size / 2 or (_is_multiple(new, gap) and (summed or names[0] in counts)):
+            continue
+        if summed:
+            return replace(evidence, rewrites_hold=False)  # it may be the divisor of one term
+        runs.keep_in_reference(leave_alone=names)
+        return control if evidence.compared_reference else replace(evidence, reference=run.recording)
     return evidence
 
 
@@ -107,16 +113,21 @@ def control_row_order(evidence: Evidence, runs: Runs) -> Evidence:
     order = row_order.one_devices_order(evidence.ranks.ranks, evidence.one, last)
     if not order:
         return evidence
+    not_checked = replace(evidence, unchecked=(*evidence.unchecked, "whether the order of a batch's rows matters"))
+    if "shard_statistics" in evidence.what_ifs:  # its groups are the ranks' rows, one after another
+        return not_checked
     run = runs.reference("replaying in one device's order", last, row_order=order)
-    ordered = replace(evidence, compared_reference=run.recording) if reached(run, last) else None
-    pairs = [(gap, new) for gap in agreeing if ordered and (new := at_step(ordered, gap.step))]
+    if not reached(run, last):
+        return not_checked
+    ordered = replace(evidence, compared_reference=run.recording)
+    pairs = [(gap, new) for gap in agreeing if (new := at_step(ordered, gap.step))]
     moved = [(gap, new) for gap, new in pairs if new.names and new.size > ORDER_MATTERS]
-    if ordered is None or (moved and not _is_exact(ordered, moved[0][0].step)):
-        return replace(evidence, unchecked=(*evidence.unchecked, "whether the order of a batch's rows matters"))
-    if not moved or 2 * len(moved) <= len(pairs):
+    if 2 * len(moved) <= len(pairs):
         return evidence
+    if not _is_exact(ordered, moved[0][0].step):
+        return replace(evidence, order_in_doubt=True)
     gap, new = moved[0]
-    what_if = WhatIf(gap.step, new.size, gap.size, True, True, new.names)
+    what_if = WhatIf(gap.step, new.size, gap.size, True, new.names)
     return replace(evidence, what_ifs={**evidence.what_ifs, "row_order": what_if})
 
 
@@ -125,16 +136,16 @@ def _is_exact(evidence: Evidence, step: int) -> bool:
     _, reference = evidence.pair
     if reference is None or reference.of(Chance, step):
         return False
-    inputs = [entry for entry in reference.of(Input, step) if entry.to_model]
     merged = [draw for draw in samples.draws_on_merged_axis(reference, step) if not draw.constant]
-    drawn_early = any(not draw.module and not draw.constant for draw in reference.of(Draw, step))
-    return not merged and not drawn_early and all(entry.match != "substituted" for entry in inputs)
+    return not merged and all(entry.match not in ("substituted", "differs") for entry in reference.of(Input, step))
 
 
 def see_past_clipping(evidence: Evidence, runs: Runs) -> Evidence:
     """Whoever clips, and however, no limit binds on a gradient that is small enough."""
-    if not any(_may_hide_a_scale(gap) for gap in evidence.comparisons):
+    if evidence.made_good or not any(_may_hide_a_scale(gap) for gap in evidence.comparisons):
         return evidence
+    if any(finding.cause == "clip-before-sync" for finding in registry.explanations(evidence, runs.options.allow)[0]):
+        return evidence  # shrinking would hide that
     coarse = any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.comparisons)
     last, shrink = last_step(evidence), {"gradient_factor": SHRINK_IN_HALF if coarse else SHRINK}
     ranks = runs.rerun("looking behind the clipping", last, **shrink)

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass
 
 from samestep.launch.supervisor import Run
-from samestep.pipeline.runs import Runs
+from samestep.pipeline.runs import Runs, last_line
 from samestep.recording.events import EMULATED, Skip
 
 NEEDS_A_GPU = re.compile(r"CUDA|[Tt]riton|libcuda|nvcc|NVIDIA|flash.attn")
@@ -28,7 +28,7 @@ def attribute(run: Run, runs: Runs, one_rank: bool = False) -> Crash:
     if not control.crashed:
         return Crash(_ours(run, control, step, one_rank), run.output, ours=True)
     # What it printed with no observer is the script's own.
-    problem, output = (run.problem if _last_line(control) == _last_line(run) else control.problem), control.output
+    problem, output = (run.problem if last_line(control) == last_line(run) else control.problem), control.output
     # The ranks ran on the same stand-ins, so those are not what stops one rank.
     if one_rank or EMULATED not in control.recording.notes("altered"):
         needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-600:]) and not _on_real_gpus(run)
@@ -50,8 +50,8 @@ def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
 
 
 def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Crash:
-    error = _last_line(control)
-    if plain.crashed and _last_line(plain) == error:
+    error = last_line(control)
+    if plain.crashed and last_line(plain) == error:
         return Crash(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
     if NEEDS_A_GPU.search(control.output[-600:]):
         return Crash(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)
@@ -71,7 +71,3 @@ def _needs_a_gpu(problem: str) -> str:
 
 def _on_real_gpus(run: Run) -> bool:
     return any(rank.start.machine.get("device") != "cpu" for rank in run.recording.ranks)
-
-
-def _last_line(run: Run) -> str:
-    return run.output.strip().rpartition("\n")[2]

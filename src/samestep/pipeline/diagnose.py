@@ -6,7 +6,7 @@ from dataclasses import replace
 from samestep.analysis import doubts, fit, scales, schedules
 from samestep.analysis.evidence import Evidence
 from samestep.pipeline import controls, tracing
-from samestep.pipeline.experiment import adopt, last_step, open_gaps
+from samestep.pipeline.experiment import adopt, at_step, last_step, open_gaps
 from samestep.pipeline.runs import Runs, reached
 from samestep.recording.events import Collective, Input, Normalise
 
@@ -22,9 +22,9 @@ def diagnose(evidence: Evidence, runs: Runs) -> Iterator[Evidence]:
     # Each with whether it is worth making only while a gap has no cause.
     experiments = (
         (controls.tame, True),
-        (_carry_gradients, False),
         (_hand_over, True),
         (_shard_statistics, True),
+        (_carry_gradients, False),
         (controls.control_rewrites, False),
         (controls.see_past_clipping, False),
         (controls.control_factor, False),
@@ -55,6 +55,9 @@ def _carry_gradients(evidence: Evidence, runs: Runs) -> Evidence:
     if found is None:
         return evidence
     what_if = found.what_ifs["gather_gradients"]
+    old, new = at_step(evidence, what_if.step), at_step(found, what_if.step)
+    if old and new and new.names and new.size > old.size and fit.common_factor(replace(new, expected=old.observed)):
+        return evidence  # the script had made up for the lost gradients exactly
     # Scripts make up for the lost gradients with a factor, which has to go along with the old gather.
     scaled = next(((gap, fitted) for gap in found.gaps if (fitted := fit.common_factor(gap))), None)
     if scaled and scaled[0].step == what_if.step:

@@ -32,6 +32,6 @@ def adopt(before: Evidence, after: Evidence, name: str) -> Evidence | None:
         new = now[gap.step]
         moved = max(gradients.relative(new.observed, gap.observed), gradients.relative(new.expected, gap.expected))
         if (not new.names and new.size < gap.size / 10) or moved > MATTERS or new.size < gap.size / 100:
-            what_if = WhatIf(gap.step, gap.size, new.size, True, not new.names, gap.names)
+            what_if = WhatIf(gap.step, gap.size, new.size, not new.names, gap.names)
             return replace(after, what_ifs={**before.what_ifs, name: what_if})
     return None

@@ -50,10 +50,15 @@ class Runs:
     def _in_float32(self, in_half: Run, types: list[str]) -> Run:
         """A float16 run was let finish, since its overflows are faults that float32 would hide."""
         finished = "bfloat16" not in types
-        if not finished or replicas.first_non_finite(in_half.recording) is None:
+        ranks = in_half.recording
+        if not finished or not (
+            replicas.first_non_finite(ranks) or collectives.first_mismatch(ranks) or replicas.first_skip(ranks)
+        ):
             self._plan = replace(self._plan, precision="float32")
             run = self._run(self.options.command, self._plan, "recording in float32")
             if not run.crashed:
+                if in_half.crashed:
+                    self.altered.append(f"in its own float16 the script failed here, with {last_line(in_half)!r}")
                 return run
         self._plan = replace(self._plan, precision="own")
         return in_half if finished else self._run(self.options.command, self._plan, "recording in half precision")
@@ -138,3 +143,7 @@ class Runs:
 def reached(run: Run, step: int) -> bool:
     """Whether a run got through a step on every rank."""
     return step in replicas.steps(run.recording) and all(rank.of(End) for rank in run.recording.ranks)
+
+
+def last_line(run: Run) -> str:
+    return run.output.strip().rpartition("\n")[2]

@@ -31,7 +31,7 @@ PARTIAL_FUNCTIONS = (
 def trace_difference(evidence: Evidence, runs: Runs) -> Evidence:
     gap = open_gaps(evidence, runs)[0]
     # A plain factor that no rule claimed is the replay's doing.
-    if fit.common_factor(gap) or doubts.joins_failed(evidence, gap):
+    if fit.common_factor(gap) or doubts.joins_failed(evidence, gap) or doubts.is_untested(evidence, gap):
         return evidence
     step = gap.step
     ranks = runs.rerun("tracing the ranks", step, trace_step=step)
@@ -67,7 +67,7 @@ def _with_graft(evidence: Evidence, gap: Gap, name: str, run: Run) -> Evidence:
     # With a global sum in place, what is left of DDP's average is a constant factor.
     scaled = fit.common_factor(new) if new.names else (1, new.observed)
     after = new.size_after(scaled[1]) if scaled else new.size
-    what_if = WhatIf(gap.step, gap.size, after, True, scaled is not None, gap.names)
+    what_if = WhatIf(gap.step, gap.size, after, scaled is not None, gap.names)
     return replace(evidence, what_ifs={**evidence.what_ifs, name: what_if})
 
 

@@ -242,6 +242,7 @@ class WrapperCall(Event):
 
     site: Site | None
     syncs: bool
+    buffers: dict[str, str] = field(default_factory=dict)  # their digests, before it broadcasts the first rank's
 
 
 @dataclass(frozen=True)

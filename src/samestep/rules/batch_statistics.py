@@ -25,7 +25,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
 
 def _layers(evidence: Evidence) -> Iterator[Finding]:
     what_if, layers = evidence.what_ifs.get("shard_statistics"), evidence.first.of(Normalise)
-    if what_if is None or not what_if.mattered:
+    if what_if is None:
         return
     names, first = list(dict.fromkeys(layer.module for layer in layers)), layers[0]
     own = next((layer.rows for layer in evidence.one.of(Normalise) if layer.key == first.key), 0) if evidence.one else 0

@@ -31,7 +31,7 @@ COUPLING = (
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     what_if = evidence.what_ifs.get("gather_gradients")
-    if what_if and what_if.mattered:
+    if what_if:
         remedy, advice = "letting the gather carry gradients", GATHER_HELP
         if what_if.factor != 1:
             remedy += f", and dividing by {what_if.factor:.4g},"

@@ -11,7 +11,7 @@ from samestep.rules.phrases import outcome, subjects
 
 def check(evidence: Evidence) -> Iterator[Finding]:
     what_if = evidence.what_ifs.get("pad_globally")
-    if what_if is None or not what_if.mattered:
+    if what_if is None:
         return
     found = samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)
     padded = ((shards, own.blob.shape) for shards, own in found if own and own.padded and own.step == what_if.step)

@@ -64,7 +64,11 @@ def _rules(causes: Collection[str] = CAUSES) -> list[Any]:
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if doubts.keeps_a_small_divisor(evidence, gap) or doubts.saw_no_input(evidence, gap):
+    if (
+        doubts.keeps_a_small_divisor(evidence, gap)
+        or doubts.saw_no_input(evidence, gap)
+        or doubts.is_untested(evidence, gap)
+    ):
         return None
     if evidence.parting and doubts.spoils_a_trace(evidence, gap):
         evidence = replace(evidence, parting=None)

@@ -10,7 +10,7 @@ from samestep.analysis import doubts, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
-from samestep.recording.events import HALF_EPSILONS, Input, Normalise, Update, Value
+from samestep.recording.events import HALF_EPSILONS, Input, Normalise, Update, Value, WrapperCall
 from samestep.recording.reader import Process
 from samestep.rules.phrases import gap_note, some, subjects
 
@@ -95,7 +95,8 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
             later = differs(value, own_after[name]) and differs(value, own_updated[name])
             writer = own_updated[name] if during else own_after[name]
             # Outside the model, such a reference works on data of its own, and rightly gets another value.
-            if (during or later) and not (handed_over and writer.written_outside):
+            own_data = handed_over and writer.written_outside
+            if (during or later) and (not own_data or _apart_before_broadcast(evidence, step + 1, name)):
                 names[name] = writer if writer.written_at else value
         if names and not wrong and _had_other_inputs(evidence, step):
             return None  # later inputs may differ because the state does, but not the first
@@ -110,6 +111,11 @@ def _against_one_device(evidence: Evidence) -> Parted | None:
             tuple(range(evidence.world_size)),
         )
     return None
+
+
+def _apart_before_broadcast(evidence: Evidence, step: int, name: str) -> bool:
+    calls = [call for rank in evidence.ranks.ranks for call in rank.of(WrapperCall, step)]
+    return len({call.buffers[name] for call in calls if name in call.buffers}) > 1
 
 
 def _had_other_inputs(evidence: Evidence, step: int) -> bool:

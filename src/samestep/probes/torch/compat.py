@@ -68,6 +68,13 @@ def address(tensor: torch.Tensor) -> int:
         return tensor.untyped_storage()._cdata if tensor.layout == torch.strided else id(tensor)
 
 
+def fills_its_storage(tensor: torch.Tensor) -> bool:
+    tensor = local(tensor)
+    return (
+        tensor.layout == torch.strided and tensor.numel() * tensor.element_size() == tensor.untyped_storage().nbytes()
+    )
+
+
 def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return module.__dict__.get("_parameters", {})
 

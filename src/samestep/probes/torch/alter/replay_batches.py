@@ -53,6 +53,7 @@ class RecordedBatches:
                     continue
                 if number < len(orders) and len(orders[number]) == len(kept):
                     kept = [kept[index] for index in orders[number]]
+                    self._replay.rows.expect(orders[number])
                 before = self._replay.fingerprint()
                 batch = self._collate(loader, [sample for _, sample in kept], training)
                 if training:

@@ -25,7 +25,7 @@ class Replay:
         self._generators = generators
         self._whole_batches = False  # the loader gave us exactly what the ranks' loaders gave them
         self.collates_at_random = False
-        self._rows = RowOrder()
+        self.rows = RowOrder()
         self._baseline = generators.fingerprint()
         self._new_step()
         session.at_step_end.append(self._new_step)
@@ -33,7 +33,7 @@ class Replay:
     def _new_step(self) -> None:
         self._chance = self._other_data = False
         self._grown_rows: int | None = None
-        self._rows.next_step()
+        self.rows.next_step()
         self.settle()
 
     def settle(self, *_: Any) -> None:
@@ -49,7 +49,7 @@ class Replay:
 
     def before_backward(self) -> None:
         self.note_chance()
-        self._rows.next_batch()
+        self.rows.next_batch()
 
     def note_chance(self) -> None:
         if not self._chance and self._generators.fingerprint() != self._baseline:
@@ -70,7 +70,7 @@ class Replay:
         own = to_array(draw)
         parts = self._recorded(Draw, key, own.shape)
         # Padding gets a fixed value, so that every replay fills it alike.
-        joined = self._rows.join(parts, np.zeros_like(own)) if parts else None
+        joined = self.rows.join(parts, np.zeros_like(own)) if parts else None
         if joined is not None and (kind != "order" or len(parts) == 1):
             if len(parts) > 1:
                 self._session.guess("draw", self._session.sites.here())
@@ -107,7 +107,7 @@ class Replay:
         handed_over = match == "misaligned" and self._session.plan.hand_over
         if not (self._other_data or self._chance or handed_over):
             return tensor, match, padded
-        replacement = parts[0] if common else self._rows.join(parts, own)
+        replacement = parts[0] if common else self.rows.join(parts, own)
         if replacement is None and len({part.shape[1:] for part in parts}) == 1:
             replacement = np.concatenate(parts)
             self._grown_rows = len(own)
@@ -118,7 +118,7 @@ class Replay:
         return from_array(replacement, tensor).requires_grad_(tensor.requires_grad), "substituted", padded
 
     def _match(self, parts: list[np.ndarray], own: np.ndarray, to_model: bool, padded: bool) -> Match:
-        rows = self._rows
+        rows = self.rows
         # Once a tensor has been replaced, the order of those that were not says nothing.
         match = "differs" if self._other_data else rows.learn(parts, own, to_model)
         if match == "misaligned":

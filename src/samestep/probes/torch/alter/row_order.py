@@ -29,6 +29,10 @@ class RowOrder:
         self._seen.clear()
         self._order = None
 
+    def expect(self, order: list[int]) -> None:
+        """The replay itself put the rows in this order, so even draws before the model can follow them."""
+        self._order = order
+
     def join(self, parts: Sequence[np.ndarray], onto: np.ndarray) -> np.ndarray | None:
         axis = batch_axis([part.shape for part in parts], onto.shape)
         if axis is None or self._order is None or len(parts) == 1:

@@ -71,7 +71,7 @@ class Calls(TorchFunctionMode):
             return original(module, *args, **kwargs)
         if has_class(module, TRANSPARENT):
             if isinstance(module, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
-                session.emit(WrapperCall(session.step, session.sites.here(), module.require_backward_grad_sync))
+                self._note_wrapper(module)
             return original(module, *args, **kwargs)
         entry = self._models.entry(module)
         if entry.stateful:
@@ -88,6 +88,13 @@ class Calls(TorchFunctionMode):
         finally:
             self._entries.pop()
             session.modules.pop()
+
+    def _note_wrapper(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
+        session, buffers = self._session, {}
+        if session.observing and not session.replaying and not session.count(WrapperCall, id(wrapper)):
+            named = ((self._models.known_name(buffer), buffer) for buffer in wrapper.buffers())
+            buffers = {name: blob_of(buffer)[0].digest for name, buffer in named if name}
+        session.emit(WrapperCall(session.step, session.sites.here(), wrapper.require_backward_grad_sync, buffers))
 
     def _enter_model(self, module: nn.Module, entry: Entry, arguments: Any) -> Any:
         session, training = self._session, torch.is_grad_enabled()

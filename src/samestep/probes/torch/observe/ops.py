@@ -59,6 +59,8 @@ class Ops(compat.DispatchMode):
                 self._states.changed(tensor)
             return result
         self._gradients.optimizer_draws |= random and session.in_optimizer
+        if namespace not in ("aten", "prim", "profiler") and session.modules:  # a custom kernel
+            self._states.used(map(compat.address, tensors_in(args)))
         if namespace != "aten" or session.in_optimizer or not session.observing:
             return op(*args, **kwargs)
 
@@ -76,6 +78,8 @@ class Ops(compat.DispatchMode):
         session = self._session
         if name == "_local_scalar_dense":
             self._lineage.read(args[0], result)
+            if session.modules:
+                self._states.used([compat.address(args[0])])
             return
         if mutates and caller().f_globals.get("__name__") != "torch.nn.parallel.distributed":  # not DDP's broadcast
             site = session.sites.here()
@@ -102,5 +106,5 @@ class Ops(compat.DispatchMode):
         # Outside a model, an average is updated in place or without gradients, and data is prepared in neither way.
         prepares = not mutates and (torch.is_grad_enabled() or self._cuts.holds_data(leaves))
         if differentiable or (not is_view and (self._session.modules or prepares)):
-            self._states.used(name, compat.address(operands[0]) if mutates and operands else None, leaves)
+            self._states.used(leaves, name, operands[0] if mutates and operands else None)
         self._cuts.used(name, is_view, leaves, outputs)

@@ -1,5 +1,7 @@
 """The calls that a rank makes between its collectives. Where ranks disagree, these show which one was left out."""
 
+import os
+
 from samestep.probes.session import Session
 from samestep.recording.events import ModuleCall, Site
 
@@ -12,6 +14,8 @@ class Path:
         self._numbers: dict[tuple[str, Site | None], int] = {}
         self._since_collective: list[int] = []
         session.at_step_end.append(self._since_collective.clear)
+        for inherited in (self._numbers, self._since_collective):  # a forked rank writes a file of its own
+            os.register_at_fork(after_in_child=inherited.clear)
 
     def add(self, module: str) -> None:
         session = self._session

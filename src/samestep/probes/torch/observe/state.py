@@ -52,10 +52,11 @@ class States:
         if not self._session.num_backwards and not self._session.modules:
             self._outdated.update(models)
 
-    def used(self, name: str, target: int | None, addresses: Iterable[int]) -> None:
-        """An op of a forward pass took these tensors, and wrote to `target`."""
+    def used(self, addresses: Iterable[int], name: str = "", written: torch.Tensor | None = None) -> None:
+        """An op of a forward pass took these tensors, and may have written to one."""
+        target = None if written is None else compat.address(written)
         self._read.update(address for address in addresses if address != target and address not in self._overwritten)
-        if target is not None and name in OVERWRITES:
+        if written is not None and target is not None and name in OVERWRITES and compat.fills_its_storage(written):
             self._overwritten.add(target)
 
     def note_precision(self, tensor: torch.Tensor) -> None:
