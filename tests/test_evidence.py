@@ -122,6 +122,26 @@ def test_a_sum_is_found_behind_any_clip_and_a_mean_is_not(check, clip):
     assert check(script(wrap="model = net", reduce=f"{AVERAGE}\n{CLIPS[clip]}"), steps=3).verdict == "same"
 
 
+DECAY = "\nfor p in net.parameters():\n    p.grad += 0.01 * p.data"
+
+
+def test_a_term_added_to_the_gradient_does_not_hide_a_sum_behind_a_clip(check):
+    (finding,) = check(script(wrap="model = net", reduce=SUM + CLIPS["by norm"] + DECAY), steps=3).findings
+    assert (finding.cause, "is 2 times" in finding.message) == ("gradient-scale", True)
+    assert check(script(reduce=CLIPS["by norm"] + DECAY), steps=3).verdict == "same"
+
+
+def test_there_is_no_same_if_the_look_behind_a_clip_fails(check):
+    reduce = f"{SUM}assert net[0].weight.grad.norm() > 1e-4\n{CLIPS['by norm']}"
+    report = check(script(wrap="model = net", reduce=reduce), steps=3)
+    assert (report.verdict, "may hide a wrong scale" in report.reason) == ("inconclusive", True)
+
+
+def test_layers_with_different_wrong_scales_are_found_behind_a_clip_of_each_tensor(check):
+    reduce = f"{SUM}net[0].weight.grad *= world\n{CLIPS['each tensor']}"
+    assert check(script(wrap="model = net", reduce=reduce), steps=3).verdict == "different"
+
+
 def test_a_wrong_scale_and_a_wrong_weighting_are_both_named_behind_a_clip(check):
     loss = "loss = F.cross_entropy(model(x), y, weight=torch.tensor([1, 5, 0.2, 2])) * world"
     report = check(script(loss=loss, reduce=CLIPS["by norm"]), steps=3)
@@ -252,3 +272,21 @@ def test_noise_and_batch_norm_do_not_make_the_order_of_rows_matter(check):
 def test_a_rewrite_that_may_be_one_terms_divisor_is_never_dropped_in_silence(check):
     loss = "out = model(x)\nloss = F.cross_entropy(out, y) + out.square().sum() * world / batch_size"
     assert check(script(before="batch_size = 8", loss=loss)).verdict != "same"
+
+
+def test_there_is_no_same_if_the_replay_in_one_devices_order_fails(check):
+    loss = "assert epoch or len(x) == 8 or not torch.equal(x[1], X[1])\nloss = F.cross_entropy(model(x), y)"
+    report = check(script(**UNSHUFFLED, loss=loss))
+    assert (report.verdict, "in another order" in report.reason) == ("inconclusive", True)
+
+
+def test_a_constant_that_only_looks_like_a_world_size_brings_no_error(check):
+    start = 'size = 2\ndist.init_process_group("gloo", rank=int(os.environ["RANK"]), world_size=2)'
+    report = check(script(start=start, loss="loss = F.cross_entropy(model(x * size), y)"))
+    assert (report.verdict, report.errors, "rewrote size" in report.reason) == ("inconclusive", (), True)
+
+
+def test_the_variable_that_is_passed_as_the_world_size_is_no_guess(check):
+    start = 'size = 2\ndist.init_process_group(\n"gloo", rank=int(os.environ["RANK"]),\nworld_size=size)'
+    report = check(script(start=start, reduce="net[0].weight.grad /= size"))
+    assert raised(report) == [("gradient-scale", "error")]

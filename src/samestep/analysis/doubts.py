@@ -40,7 +40,7 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
         return "the step uses randomness that cannot be replayed"
     if gap.tolerance.epsilon > FLOAT32_EPSILON and gap.size < COARSE_LIMIT:
         return "half-precision rounding might explain that"
-    if fit.common_factor(gap) or keeps_a_small_divisor(evidence, gap):
+    if fit.common_factor(gap) or fit.factor_beside_a_term(gap) or keeps_a_small_divisor(evidence, gap):
         return "the script divides by a batch size or a count that we could not raise for the 1-rank run"
     return ""
 

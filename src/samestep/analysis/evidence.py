@@ -54,7 +54,7 @@ class Evidence:
     # Controls for the reference's guesses.
     joins_hold: bool | None = None  # the gradient stays as it is when the shards are joined last first
     rewrites_hold: bool = True  # if not, the gap closes without a rewrite that may yet be right
-    order_in_doubt: bool = False  # one device's order of rows gives another gradient, in a replay that was not exact
+    open_doubt: str = ""  # why agreement would prove nothing: a control that `same` needs gave no answer
     first_shard: Recording | None = None  # one device, given the first shard alone
     unchecked: tuple[str, ...] = ()  # experiments that were called for and came to nothing
     interrupted: bool = False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.analysis.gradients import Gap, combine, whole_norm
+from samestep.analysis.gradients import Gap, combine, computed, whole_norm
 from samestep.recording.events import Sketches, Update
 
 MIN_VALUES_PER_UNKNOWN = 2
@@ -64,6 +64,16 @@ def common_factor(gap: Gap) -> tuple[float, Sketches] | None:
     """The number that the ranks' gradient is too large by, if that alone explains the gap."""
     found = least_squares(gap.expected, [gap.observed], gap.names)
     return (1 / float(found[0][0]), found[1]) if found and found[0][0] > 0 and gap.closed_by(found[1]) else None
+
+
+def factor_beside_a_term(gap: Gap) -> tuple[float, Sketches] | None:
+    """The same, where both runs add one term to what their backward passes gave, as weight decay by hand does."""
+    surplus = combine([(1, gap.observed), (-1, gap.expected)])
+    found = least_squares(surplus, [computed(gap.reference)], list(gap.expected))
+    if found is None:
+        return None
+    factor, corrected = 1 + float(found[0][0]), combine([(1, gap.observed), (-1, found[1])])
+    return (factor, corrected) if factor > 0 and is_round(factor) and gap.closed_by(corrected) else None
 
 
 @dataclass(frozen=True)

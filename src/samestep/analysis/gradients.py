@@ -85,10 +85,15 @@ def before_clipping(found: Sequence[Update]) -> Sketches:
     return unclipped(found) if found[0].clip_site and not clipped_apart(found) else applied(found)
 
 
+def computed(update: Update) -> Sketches:
+    """What one process's backward passes gave, before any reduction or edit."""
+    return combine((1, part) for part in update.parts)
+
+
 def is_edited(found: Sequence[Update], compared: Sketches) -> bool:
     """Whether one process changed its gradient between the backward passes and the form that is compared."""
-    computed = combine((1, part) for part in found[0].parts)
-    return bool(computed) and bool(differing({n: s for n, s in compared.items() if n in computed}, computed))
+    raw = computed(found[0])
+    return bool(raw) and bool(differing({n: s for n, s in compared.items() if n in raw}, raw))
 
 
 def differing(one: Sketches, other: Sketches) -> list[str]:

@@ -71,11 +71,8 @@ def in_comparison(evidence: Evidence, has_single: bool) -> str:
         return (
             f"the 1-rank run ended after {len(evidence.one.of(Update))} of {len(known)} steps{try_single(has_single)}"
         )
-    if evidence.order_in_doubt:
-        return (
-            "the gradient changes when the rows are put in one device's order, but random draws that could not be "
-            "made to follow them may be the reason. Switch off dropout and mixing for the check"
-        )
+    if evidence.open_doubt:
+        return evidence.open_doubt
     if not any(gradients.whole_norm(gap.expected) for gap in evidence.comparisons):
         return "every gradient of the 1-rank run was zero, so the steps test nothing"
     return ""

@@ -134,7 +134,7 @@ def figures(evidence: Evidence) -> dict[str, Any]:
 
     def local_norm(process: Any, step: int) -> float | None:
         update = process.last(Update, step)
-        return gradients.whole_norm(gradients.combine((1, part) for part in update.parts)) if update else None
+        return gradients.whole_norm(gradients.computed(update)) if update else None
 
     return {
         "curves": {

@@ -41,16 +41,26 @@ class UserCode:
             return None
         return body[0] if len(body) == 1 else None
 
+    def _holders(self, site: Site) -> list[ast.AST]:
+        """The nodes that span a line."""
+        try:
+            tree = ast.parse("\n".join(self._lines(site.file)))
+        except (SyntaxError, ValueError):
+            return []
+        return [node for node in ast.walk(tree) if _holds(node, site.line)]
+
+    def names_passed(self, site: Site | None) -> set[str]:
+        """The variables and attributes that go into a line's calls."""
+        calls = [node for node in self._holders(site) if isinstance(node, ast.Call)] if site else []
+        nodes = [node for call in calls for node in ast.walk(call) if isinstance(node, (ast.Name, ast.Attribute))]
+        return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
+
     def branch_before(self, site: Site | None) -> Site | None:
         """The nearest `if` that decides whether a line runs: it holds the line, or jumps past it."""
         if site is None:
             return None
-        try:
-            tree = ast.parse("\n".join(self._lines(site.file)))
-        except (SyntaxError, ValueError):
-            return None
         lines = []
-        for holder in (node for node in ast.walk(tree) if _holds(node, site.line)):
+        for holder in self._holders(site):
             if isinstance(holder, (ast.If, ast.IfExp)) and "__name__" not in ast.unparse(holder.test):
                 lines.append(holder.lineno)
             if isinstance(holder, (ast.For, ast.While, ast.FunctionDef)):

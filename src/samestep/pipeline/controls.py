@@ -1,20 +1,18 @@
-"""Runs that test the reference itself: its guesses, its order of rows, and what clipping may be hiding."""
+"""Runs that test the reference itself: its guesses and its order of rows."""
 
 from dataclasses import replace
 
-from samestep.analysis import doubts, fit, gradients, replicas, row_order, samples
+from samestep.analysis import doubts, fit, gradients, row_order, samples
 from samestep.analysis.evidence import JOINS, Evidence, WhatIf
 from samestep.analysis.gradients import Gap
-from samestep.pipeline.experiment import at_step, last_step, open_gaps
+from samestep.pipeline.experiment import at_step, in_doubt, last_step, open_gaps
 from samestep.pipeline.runs import Runs, reached
-from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Input
+from samestep.recording.events import Chance, Draw, Input
 from samestep.rules import registry
 
-MAX_NAMES_TRIED = 3
+MAX_NAMES_TRIED = 6  # each costs a run
 ORDER_STEPS = 3  # an order that matters does so at every step
 ORDER_MATTERS = 0.03  # summing in another order can flip a ReLU, which moves a deep network's gradient up to this far
-SHRINK = 2.0**-20  # a power of two changes no rounding, and this one takes any usual gradient below any usual limit
-SHRINK_IN_HALF = 2.0**-8  # float16 would underflow
 # A control that moves the gradient by less than this share of the gap leaves the gap standing.
 SURVIVES = 0.1
 
@@ -28,25 +26,30 @@ def control_rewrites(evidence: Evidence, runs: Runs) -> Evidence:
     sizes, counts = (
         [guess.subject for guess in evidence.guesses(gap.step, kind)] for kind in ("batch-size", "world-size")
     )
-    choices = [sizes] if sizes else []
-    choices += [[name] for names in (sizes, counts) if len(names) > 1 for name in names[:MAX_NAMES_TRIED]]
+    choices = [sizes] if len(sizes) > 1 else []
+    choices += [[name] for name in [*sizes, *counts]]
+    untested = replace(evidence, rewrites_hold=False)
     harmless: list[str] = []
-    for names in choices:
+    for number, names in enumerate(choices):
         if set(names) <= set(harmless):
             continue
+        if number > MAX_NAMES_TRIED:
+            return untested
         run = runs.reference(f"replaying with {', '.join(names)} left alone", last_step(evidence), leave_alone=names)
+        if run.timed_out:
+            return untested
         control = replace(evidence, compared_reference=run.recording) if reached(run, gap.step) else None
         new = at_step(control, gap.step) if control else None
         if control is None or new is None:
-            continue
+            continue  # one device cannot take the whole batch without this rewrite
         if not gradients.differing(new.expected, gap.expected):
             harmless += names
         summed = doubts.is_summed(control, gap.step)
         # A batch size that turns a sum into a mean is one. Without it, a missing division would look right.
         if new.size >= gap.size / 2 or (_is_multiple(new, gap) and (summed or names[0] in counts)):
             continue
-        if summed:
-            return replace(evidence, rewrites_hold=False)  # it may be the divisor of one term
+        if summed or names[0] in counts:
+            return untested  # it may be the divisor of one term
         runs.keep_in_reference(leave_alone=names)
         return control if evidence.compared_reference else replace(evidence, reference=run.recording)
     return evidence
@@ -113,19 +116,22 @@ def control_row_order(evidence: Evidence, runs: Runs) -> Evidence:
     order = row_order.one_devices_order(evidence.ranks.ranks, evidence.one, last)
     if not order:
         return evidence
-    not_checked = replace(evidence, unchecked=(*evidence.unchecked, "whether the order of a batch's rows matters"))
     if "shard_statistics" in evidence.what_ifs:  # its groups are the ranks' rows, one after another
-        return not_checked
+        return replace(evidence, unchecked=(*evidence.unchecked, "whether the order of a batch's rows matters"))
     run = runs.reference("replaying in one device's order", last, row_order=order)
     if not reached(run, last):
-        return not_checked
+        return in_doubt(evidence, "one device holds a batch's rows in another order, and the replay in that one failed")
     ordered = replace(evidence, compared_reference=run.recording)
     pairs = [(gap, new) for gap in agreeing if (new := at_step(ordered, gap.step))]
     moved = [(gap, new) for gap, new in pairs if new.names and new.size > ORDER_MATTERS]
     if 2 * len(moved) <= len(pairs):
         return evidence
     if not _is_exact(ordered, moved[0][0].step):
-        return replace(evidence, order_in_doubt=True)
+        return in_doubt(
+            evidence,
+            "the gradient changes when the rows are put in one device's order, but random draws that could not be "
+            "made to follow them may be the reason. Switch off dropout and mixing for the check",
+        )
     gap, new = moved[0]
     what_if = WhatIf(gap.step, new.size, gap.size, True, new.names)
     return replace(evidence, what_ifs={**evidence.what_ifs, "row_order": what_if})
@@ -138,37 +144,3 @@ def _is_exact(evidence: Evidence, step: int) -> bool:
         return False
     merged = [draw for draw in samples.draws_on_merged_axis(reference, step) if not draw.constant]
     return not merged and all(entry.match not in ("substituted", "differs") for entry in reference.of(Input, step))
-
-
-def see_past_clipping(evidence: Evidence, runs: Runs) -> Evidence:
-    """Whoever clips, and however, no limit binds on a gradient that is small enough."""
-    if evidence.made_good or not any(_may_hide_a_scale(gap) for gap in evidence.comparisons):
-        return evidence
-    if any(finding.cause == "clip-before-sync" for finding in registry.explanations(evidence, runs.options.allow)[0]):
-        return evidence  # shrinking would hide that
-    coarse = any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.comparisons)
-    last, shrink = last_step(evidence), {"gradient_factor": SHRINK_IN_HALF if coarse else SHRINK}
-    ranks = runs.rerun("looking behind the clipping", last, **shrink)
-    reference = runs.reference("looking behind the clipping on 1 rank", last, **shrink)
-    if not (reached(ranks, last) and reached(reference, last)):
-        return replace(evidence, unchecked=(*evidence.unchecked, "a wrong scale that clipping hides"))
-    shrunk = replace(evidence, compared_ranks=ranks.recording, compared_reference=reference.recording, shrunk=True)
-    if not any(fit.common_factor(gap) or fit.reweigh(gap) for gap in shrunk.gaps):
-        return evidence
-    runs.keep_in_rerun(**shrink)
-    runs.keep_in_reference(**shrink)
-    return shrunk
-
-
-def _may_hide_a_scale(gap: Gap) -> bool:
-    if replicas.unsynced(gap.ranks) and not gap.ranks[0].reduces:
-        return False
-    seen = gradients.seen_unclipped(gap.ranks, gap.reference)
-    own = [gap.reference]
-    if gradients.is_edited(own, gradients.unclipped(own) if seen else gradients.applied(own)):
-        return True
-    # A limit that binds on the ranks alone leaves a factor that is no round number, or none at all.
-    if seen or not gap.names or gap.ranks[0].clip_site:
-        return False
-    factor = fit.common_factor(gap)
-    return bool(gap.ranks[0].edits) and (factor is None or not fit.is_round(factor[0]))

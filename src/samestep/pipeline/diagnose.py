@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from samestep.analysis import doubts, fit, scales, schedules
 from samestep.analysis.evidence import Evidence
-from samestep.pipeline import controls, tracing
+from samestep.pipeline import clipping, controls, tracing
 from samestep.pipeline.experiment import adopt, at_step, last_step, open_gaps
 from samestep.pipeline.runs import Runs, reached
 from samestep.recording.events import Collective, Input, Normalise
@@ -26,7 +26,7 @@ def diagnose(evidence: Evidence, runs: Runs) -> Iterator[Evidence]:
         (_shard_statistics, True),
         (_carry_gradients, False),
         (controls.control_rewrites, False),
-        (controls.see_past_clipping, False),
+        (clipping.see_past_clipping, False),
         (controls.control_factor, False),
         (_control_joins, True),
         (_pad_globally, True),

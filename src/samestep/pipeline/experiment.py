@@ -23,6 +23,10 @@ def at_step(evidence: Evidence, step: int) -> Gap | None:
     return next((gap for gap in evidence.comparisons if gap.step == step), None)
 
 
+def in_doubt(evidence: Evidence, why: str) -> Evidence:
+    return replace(evidence, open_doubt=evidence.open_doubt or why)
+
+
 def adopt(before: Evidence, after: Evidence, name: str) -> Evidence | None:
     """The evidence with a what-if's run in place of the original, if that made a difference."""
     now = {gap.step: gap for gap in after.comparisons}

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import Any
 
+from samestep.analysis.user_code import UserCode
 from samestep.probes.session import Session
 from samestep.probes.sites import Sites
 
@@ -26,9 +27,11 @@ def may_rewrite(session: Session, kind: str, name: object) -> bool:
 def rewrite(session: Session, kind: str, old: int, new: int, extra: Iterable[Any] = ()) -> list[str]:
     """Sets each of the user's variables and settings whose value is `old`, if its name suggests that it is a `kind`.
 
-    Each is stated as a guess, so that a difference that follows is put to a control.
+    Each is stated as a guess, so that a difference that follows is put to a control. A variable that the script
+    is passing as its number of devices right now is no guess.
     """
     sites = session.sites
+    certain = UserCode().names_passed(sites.here()) if kind == "world-size" else set()
     changed: list[str] = []
     seen: set[int] = set()
 
@@ -40,7 +43,8 @@ def rewrite(session: Session, kind: str, old: int, new: int, extra: Iterable[Any
             if type(value) is int and value == old and may_rewrite(session, kind, name):
                 namespace[name] = new
                 changed.append(name)
-                session.guess(kind, name)
+                if name not in certain:
+                    session.guess(kind, name)
             elif not str(name).startswith("__"):
                 for inner in _settings(sites, value):
                     visit(inner, depth + 1)

@@ -29,7 +29,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     if parting and parting.step == gap.step and parting.mixes_sum_and_mean:
         summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
         return _unbalanced_terms(evidence, gap, parting.pair.reference, summed.site)
-    found = fit.common_factor(gap)
+    found = fit.common_factor(gap) or fit.factor_beside_a_term(gap)
     if found is None or not doubts.is_the_ranks_factor(evidence, gap, found[0]):
         return None
     factor, corrected = found
