@@ -142,6 +142,15 @@ def test_a_half_written_event_waits_for_the_next_poll(workspace):
     assert follower.recording.everywhere(Collective) == [event, replace(event, number=1)]
 
 
+@pytest.mark.parametrize("seed", SEEDS)
+def test_a_weighting_that_only_takes_noise_under_the_tolerance_is_no_cause(seed):
+    rng = np.random.default_rng(seed)
+    mean, apart, noise = rng.normal(size=(3, 3000))
+    locals_ = [mean + apart / 100, mean - apart / 100]
+    assert "loss-weighting" not in causes(locals_, mean, mean + 4.5e-5 * (apart + noise))
+    assert causes(locals_, mean, mean + 1e-4 * apart + 1e-6 * noise) == ["loss-weighting"]
+
+
 def test_a_recording_of_format_1_still_opens_and_is_judged():
     ranks, reference = (
         reader.read(Path(__file__).parent / "data" / "recording-1" / name) for name in ("ranks", "reference")

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.analysis.gradients import Gap, combine, computed, whole_norm
+from samestep.analysis.gradients import Gap, combine, computed, relative, whole_norm
 from samestep.recording.events import Sketches, Update
 
 MIN_VALUES_PER_UNKNOWN = 2
 UNEVEN = 3e-4
 ROUND = 1e-3
+LEFT_OVER = 0.25  # a fit that leaves more of the difference than this has only slipped under the tolerance
 
 
 def original_name(name: str) -> str:
@@ -60,10 +61,16 @@ def least_squares(target: Sketches, terms: list[Sketches], names: list[str]) -> 
     return weights, {name: fitted.get(name, np.zeros(size)) for name, size in sizes.items()}
 
 
+def _explains(gap: Gap, fitted: Sketches) -> bool:
+    expected = {name: sketch for name, sketch in gap.expected.items() if name in fitted}
+    observed = {name: sketch for name, sketch in gap.observed.items() if name in fitted}
+    return gap.closed_by(fitted) and relative(fitted, expected) <= LEFT_OVER * relative(observed, expected)
+
+
 def common_factor(gap: Gap) -> tuple[float, Sketches] | None:
     """The number that the ranks' gradient is too large by, if that alone explains the gap."""
     found = least_squares(gap.expected, [gap.observed], gap.names)
-    return (1 / float(found[0][0]), found[1]) if found and found[0][0] > 0 and gap.closed_by(found[1]) else None
+    return (1 / float(found[0][0]), found[1]) if found and found[0][0] > 0 and _explains(gap, found[1]) else None
 
 
 def factor_beside_a_term(gap: Gap) -> tuple[float, Sketches] | None:
@@ -93,7 +100,7 @@ def reweigh(gap: Gap) -> Weighting | None:
     parts = [part for part in everything if whole_norm({n: s for n, s in part.sketches.items() if n in gap.names})]
     terms = [part.sketches for part in parts]
     right = least_squares(gap.expected, terms, gap.names)
-    if right is None or not gap.closed_by(right[1]):
+    if right is None or not _explains(gap, right[1]):
         return None
     used = least_squares(gap.observed, terms, gap.names)
     exact = used is not None and not gap.tolerance.exceeded({**gap.observed, **used[1]}, gap.observed)

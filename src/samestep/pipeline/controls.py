@@ -123,6 +123,8 @@ def control_row_order(evidence: Evidence, runs: Runs) -> Evidence:
         return in_doubt(evidence, "one device holds a batch's rows in another order, and the replay in that one failed")
     ordered = replace(evidence, compared_reference=run.recording)
     pairs = [(gap, new) for gap in agreeing if (new := at_step(ordered, gap.step))]
+    # Rounding was measured around the first reference, so that one's tolerance holds here too.
+    pairs = [(gap, gradients.compare(new.step, new.ranks, new.reference, gap.tolerance)) for gap, new in pairs]
     moved = [(gap, new) for gap, new in pairs if new.names and new.size > ORDER_MATTERS]
     if 2 * len(moved) <= len(pairs):
         return evidence

@@ -5,12 +5,14 @@ from dataclasses import replace
 
 from samestep.analysis import doubts, fit, scales, schedules
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.gradients import Gap
 from samestep.pipeline import clipping, controls, tracing
 from samestep.pipeline.experiment import adopt, at_step, last_step, open_gaps
 from samestep.pipeline.runs import Runs, reached
 from samestep.recording.events import Collective, Input, Normalise
+from samestep.rules import registry
 
-DOUBTFUL = 10  # a lone step within this many tolerances gets a second pair of probes
+DOUBTFUL = 10  # a gap within this many tolerances may be rounding, whatever seems to explain it
 
 
 def diagnose(evidence: Evidence, runs: Runs) -> Iterator[Evidence]:
@@ -30,7 +32,7 @@ def diagnose(evidence: Evidence, runs: Runs) -> Iterator[Evidence]:
         (controls.control_factor, False),
         (_control_joins, True),
         (_pad_globally, True),
-        (_calibrate, True),
+        (_calibrate, False),
         (tracing.trace_difference, True),
         (controls.control_row_order, False),
     )
@@ -105,14 +107,23 @@ def _pad_globally(evidence: Evidence, runs: Runs) -> Evidence:
 
 
 def _calibrate(evidence: Evidence, runs: Runs) -> Evidence:
+    """A fit can explain rounding too, so a cause that closes only a marginal gap waits for this measurement."""
+    explained, still_open = registry.explanations(evidence, runs.options.allow)
+    steps = {finding.step for finding in explained}
+    if not still_open and not any(_is_marginal(gap) for gap in evidence.gaps if gap.step in steps):
+        return evidence
     for seed in (1, 2):
         last = evidence.gaps[-1].step
         nudged = [runs.reference("measuring rounding", last, nudge=sign * seed).recording for sign in (1, -1)]
         evidence = replace(evidence, nudged=(*evidence.nudged, *nudged))
         gaps = open_gaps(evidence, runs)
-        if len(gaps) != 1 or max(gaps[0].tolerance.excess(gaps[0].observed, gaps[0].expected).values()) > DOUBTFUL:
+        if len(gaps) != 1 or not _is_marginal(gaps[0]):
             break
     return evidence
+
+
+def _is_marginal(gap: Gap) -> bool:
+    return max(gap.tolerance.excess(gap.observed, gap.expected).values()) <= DOUBTFUL
 
 
 def _measure_schedule(evidence: Evidence, runs: Runs) -> Evidence:
