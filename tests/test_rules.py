@@ -10,7 +10,18 @@ import pytest
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.joining import join
 from samestep.recording import reader
-from samestep.recording.events import Collective, Completed, End, Input, Site, Start, State, Update, Value
+from samestep.recording.events import (
+    FORMAT_VERSION,
+    Collective,
+    Completed,
+    End,
+    Input,
+    Site,
+    Start,
+    State,
+    Update,
+    Value,
+)
 from samestep.recording.reader import Process, Recording
 from samestep.recording.sketch import BLOCK, sketch
 from samestep.recording.store import describe
@@ -151,10 +162,10 @@ def test_a_weighting_that_only_takes_noise_under_the_tolerance_is_no_cause(seed)
     assert causes(locals_, mean, mean + 1e-4 * apart + 1e-6 * noise) == ["loss-weighting"]
 
 
-def test_a_recording_of_format_1_still_opens_and_is_judged():
-    ranks, reference = (
-        reader.read(Path(__file__).parent / "data" / "recording-1" / name) for name in ("ranks", "reference")
-    )
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_a_recording_of_each_format_still_opens_and_is_judged(version):
+    folder = Path(__file__).parent / "data" / f"recording-{version}"
+    ranks, reference = (reader.read(folder / name) for name in ("ranks", "reference"))
     assert [finding.cause for finding in judge(Evidence(ranks, reference))] == ["gradient-scale"]
 
 
