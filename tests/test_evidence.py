@@ -238,6 +238,19 @@ def test_the_global_batch_counts_accumulation(check):
     assert report.changes[0] == "global batch 24 -> 48"
 
 
+def test_a_global_batch_that_follows_a_rewritten_size_is_not_claimed_to_grow(check):
+    backward = """
+        optimizer.zero_grad()
+        num_parts = 16 // (batch_size * world)
+        for _ in range(num_parts):
+            rows = torch.randint(96, (batch_size,))
+            (F.cross_entropy(model(X[rows]), Y[rows]) / num_parts).backward()
+    """
+    parts = {"loader": "batch_size = 4", "epoch": "", "batches": "for _ in range(5):", "before": OWN_SEED}
+    report = check(script(**parts, loss="", backward=backward))
+    assert (report.verdict, report.changes[0]) == ("same", "samples in each forward pass 4 -> 8 over all ranks")
+
+
 def test_a_buffer_that_follows_the_shard_is_found_though_the_inputs_were_handed_over(check):
     parts = dict(
         no_loader("torch.randint(96, (8,))"),

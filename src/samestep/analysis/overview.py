@@ -105,8 +105,8 @@ def altered(evidence: Evidence) -> list[str]:
 
 def changes(evidence: Evidence) -> list[str]:
     found = []
-    if (sizes := evidence.global_batches) and sizes[0] != sizes[1]:
-        found.append(f"global batch {sizes[1]} -> {sizes[0]}")
+    if growth := _batch_growth(evidence):
+        found.append(growth)
     factor = schedules.rate_factor(evidence) if evidence.one else 1
     if not math.isclose(factor, 1, rel_tol=1e-6):
         found.append(f"learning rate x{factor:.4g}")
@@ -119,6 +119,18 @@ def changes(evidence: Evidence) -> list[str]:
     if own and own.order and epoch[0].order and own.order.num_batches != epoch[0].order.num_batches:
         found.append(f"batches per epoch {own.order.num_batches} -> {epoch[0].order.num_batches}")
     return found
+
+
+def _batch_growth(evidence: Evidence) -> str:
+    sizes = evidence.global_batches
+    if sizes is None or sizes[0] == sizes[1]:
+        return ""
+    rewritten = evidence.reference is not None and evidence.reference.notes("widened")
+    if not rewritten or samples.first_epoch(evidence.ranks.ranks):
+        return f"global batch {sizes[1]} -> {sizes[0]}"
+    # With no loader the size is rewritten early, so we never see how often one device would accumulate its own.
+    rows = [sum(samples.first_step_rows(rank)[:1]) for rank in evidence.ranks.ranks]
+    return f"samples in each forward pass {rows[0]} -> {sum(rows)} over all ranks"
 
 
 def figures(evidence: Evidence) -> dict[str, Any]:
