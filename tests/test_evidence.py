@@ -303,3 +303,43 @@ def test_the_variable_that_is_passed_as_the_world_size_is_no_guess(check):
     start = 'size = 2\ndist.init_process_group(\n"gloo", rank=int(os.environ["RANK"]),\nworld_size=size)'
     report = check(script(start=start, reduce="net[0].weight.grad /= size"))
     assert raised(report) == [("gradient-scale", "error")]
+
+
+def large_dataset(size, order):
+    """Too many samples to read them all. Each is made from its number, and `order` lists the numbers."""
+    return f"""
+        class Numbered(Dataset):
+            numbers = {order.format(size=size)}
+            def __len__(self):
+                return len(self.numbers)
+            def __getitem__(self, index):
+                number = int(self.numbers[index])
+                return torch.tensor([float(digit) / 9 for digit in f"{{number:010}}"]), number % 4
+        dataset = Numbered()
+    """
+
+
+OWN_ORDER = "np.random.default_rng(rank).permutation({size})"
+
+
+@pytest.mark.parametrize(
+    ("size", "order", "expected"),
+    [
+        (20_000, OWN_ORDER, [("data-duplicated", "error")]),
+        (2_000_000, OWN_ORDER + " + rank * {size}", [("data-duplicated", "warning")]),
+        (20_000, OWN_ORDER + " + rank * {size}", []),
+        (20_000, "np.random.default_rng(0).permutation({size})", []),
+    ],
+    ids=["shuffled by rank", "too large to tell", "made by rank", "shuffled alike"],
+)
+def test_a_large_dataset_in_an_order_of_each_ranks_own(check, size, order, expected):
+    report = check(script(data=large_dataset(size, order)))
+    assert raised(report) == expected
+    assert ("sharding" in report.checked) == (not expected)
+    assert all("same order on every rank" in finding.help for finding in report.findings)
+
+
+def test_a_list_that_is_repeated_and_then_cut_by_hand_is_not_shuffled(check):
+    data = large_dataset(3001, "np.tile(np.arange({size}), 4)[rank::world]")
+    report = check(script(data=data, loader="loader = DataLoader(dataset, batch_size=8, shuffle=True)", epoch=""))
+    assert raised(report) == []

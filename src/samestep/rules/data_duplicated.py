@@ -3,11 +3,16 @@
 import itertools
 from collections.abc import Hashable, Iterator
 
-from samestep.analysis import samples
+from samestep.analysis import dataset_order, samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, Severity, at
 from samestep.recording.events import Draw, Input, OrderStart
 from samestep.rules.phrases import rank_list
+
+SAME_ORDER = (
+    "build the dataset in the same order on every rank: "
+    "give any shuffle or random split of it the same seed everywhere, and sort lists of files"
+)
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
@@ -32,9 +37,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     elif cover is None and (shared := _overlap(found)) and not _one_device_repeats(evidence, found, shared):
         message = f"{shared} of the first {len(found[0].samples)} samples on rank 0 are read by another rank too"
     else:
+        yield from _in_other_orders(evidence, found, cover)
+        return
+    if severity == "note" and (worse := list(_in_other_orders(evidence, found, cover))):
+        yield from worse
         return
     stream = found[0].is_stream
-    if stream:
+    if dataset_order.reshuffle(found):
+        default = SAME_ORDER
+    elif stream:
         default = "split the stream by rank as well as by worker"
     elif any("Distributed" in name for name in epoch.samplers):
         default = "give the sampler the same seed on every rank, and each rank's own number as its rank"
@@ -54,6 +65,37 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         ),
         notes=("more ranks bring no more data: they repeat each other's work",) if severity == "error" else (),
         help=default if severity == "error" else "",
+    )
+
+
+def _in_other_orders(
+    evidence: Evidence, found: list[samples.Pass], cover: samples.Coverage | None
+) -> Iterator[Finding]:
+    """Shards of different indices still overlap if each rank has put the dataset in an order of its own."""
+    if cover is None or not cover.own_read or cover.own_read != cover.own_distinct:
+        return
+    moved = dataset_order.reshuffle(found)
+    if moved:
+        message = f"ranks 0 and {moved.rank} hold the dataset in different orders, so their shards overlap"
+        note = (
+            f"among their first samples, {moved.num_moved} lie at other indices, "
+            f"and both ranks read {moved.num_read_twice} of those in one epoch"
+        )
+    elif dataset_order.may_be_reshuffled(found):
+        message = "the sampler splits the dataset by index, but ranks 0 and 1 hold other samples at the same index"
+        note = "if those are the same samples in two orders, the shards overlap. The dataset is too large to tell"
+    else:
+        return
+    epoch = found[0].epoch
+    yield Finding(
+        "data-duplicated",
+        message,
+        "error" if moved and moved.num_read_twice else "warning",
+        step=epoch.step,
+        ranks=(0, moved.rank if moved else 1),
+        locations=at(*((site, "") for site in epoch.sites)),
+        notes=(note,),
+        help=SAME_ORDER,
     )
 
 
