@@ -343,3 +343,42 @@ def test_a_list_that_is_repeated_and_then_cut_by_hand_is_not_shuffled(check):
     data = large_dataset(3001, "np.tile(np.arange({size}), 4)[rank::world]")
     report = check(script(data=data, loader="loader = DataLoader(dataset, batch_size=8, shuffle=True)", epoch=""))
     assert raised(report) == []
+
+
+SHARDED, WHOLE = "sampler=sampler", "shuffle=True"
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "faulty"),
+    [(SHARDED, WHOLE, "Extra"), (WHOLE, SHARDED, "TensorDataset"), (SHARDED, SHARDED, "")],
+)
+def test_each_of_two_loaders_is_audited(check, first, second, faulty):
+    loader = f"""
+        class Extra(TensorDataset): ...
+        sampler = DistributedSampler(dataset)
+        loader = DataLoader(dataset, batch_size=6, {first})
+        extra = DataLoader(Extra(torch.randn(96, 10)), batch_size=6, {second})
+    """
+    loss = "loss = F.cross_entropy(model(x + noise), y)"
+    report = check(script(loader=loader, batches="for (x, y), (noise,) in zip(loader, extra):", loss=loss))
+    assert raised(report) == [("data-duplicated", "error")] * bool(faulty)
+    assert all(f"the loader of a {faulty}," in finding.notes[0] for finding in report.findings)
+
+
+def test_a_second_loader_is_no_second_epoch(check):
+    loader = """
+        loader = DataLoader(dataset, batch_size=2, sampler=(sampler := DistributedSampler(dataset)))
+        extra = DataLoader(-X, batch_size=2, sampler=sampler)
+    """
+    batches = "for (x, y), noise in itertools.islice(zip(loader, extra), 5 if epoch == 0 else 0):"
+    report = check(script(loader=loader, batches=batches, loss="loss = F.cross_entropy(model(x + noise / 2), y)"))
+    assert report.verdict == "same"
+    assert "epoch order" not in report.checked
+
+
+def test_a_replayed_draw_stays_within_the_bounds_that_the_script_gave(check):
+    loss = """
+        table = torch.ones(80 // len(x))
+        loss = F.cross_entropy(model(x * table[torch.randint(len(table), (1,))]), y)
+    """
+    assert check(script(loss=loss, before=OWN_SEED)).verdict == "same"

@@ -38,7 +38,7 @@ def checked(evidence: Evidence, causes: set[str]) -> list[str]:
             several and bool(samples.first_epoch(evidence.ranks.ranks)),
             {"data-duplicated", "data-lost", "dataset-differs"},
         ),
-        "epoch order": (stepped and len(evidence.first.training_passes()) > 1, {"data-order-repeats"}),
+        "epoch order": (stepped and samples.two_epochs(evidence.first) is not None, {"data-order-repeats"}),
         "random draws": (
             bool(evidence.ranks.everywhere(Draw)) and not samples.gpu_seeds_differ(evidence.ranks.ranks),
             {"rng-shared"},
@@ -62,7 +62,7 @@ def not_checked(evidence: Evidence) -> list[str]:
     found, known = [*evidence.ranks.notes("unchecked"), *evidence.unchecked], replicas.steps(evidence.ranks)
     if evidence.first.start.machine.get("device") == "cpu":
         found.append("GPU kernels and NCCL (no GPU used)")
-    if len(evidence.first.training_passes()) < 2:
+    if samples.two_epochs(evidence.first) is None:
         why = "only one epoch seen" if evidence.first.training_passes() else "only a DataLoader can be followed"
         found.append(f"epoch order and the end of an epoch ({why})")
     if known and evidence.sound_until <= known[-1]:

@@ -72,6 +72,34 @@ def first_epoch(ranks: Sequence[Process]) -> list[Pass]:
     return [entry for entry in found if entry] if len(found) == len(ranks) else []
 
 
+def read_alongside(ranks: Sequence[Process]) -> list[list[Pass]]:
+    """Each rank's first pass over every other dataset that feeds the first training step."""
+    main = first_epoch(ranks)
+    by_dataset: dict[int, list[Pass]] = {}
+    for key in ranks[0].training_passes() if main else ():
+        found = passes(ranks, key)
+        if len(found) == len(ranks) and found[0].epoch.step == main[0].epoch.step and all(e.fetches for e in found):
+            by_dataset.setdefault(found[0].epoch.dataset, found)
+    return [found for dataset, found in by_dataset.items() if dataset != main[0].epoch.dataset]
+
+
+def two_epochs(process: Process) -> tuple[Pass, Pass] | None:
+    """The first training pass, and the next one over the same loader."""
+    found = [entry for key in process.training_passes() if (entry := find_pass(process, key))]
+    if not found:
+        return None
+    first = found[0].epoch
+    others = {entry.epoch.dataset for entry in found if entry.epoch.step == first.step} - {first.dataset}
+    for entry in found[1:]:
+        if (
+            entry.epoch.step > first.step
+            and entry.epoch.sites[:1] == first.sites[:1]
+            and entry.epoch.dataset not in others
+        ):
+            return found[0], entry
+    return None
+
+
 def model_inputs(process: Process, step: int) -> list[Input]:
     return [entry for entry in process.of(Input, step) if entry.to_model]
 
@@ -209,8 +237,7 @@ class Coverage:
         return self.num_distinct / self.num_read > SAMPLING_LUCK * self.own_distinct / self.own_read
 
 
-def coverage(ranks: Sequence[Process], reference: Process | None) -> Coverage | None:
-    found = first_epoch(ranks)
+def coverage(found: Sequence[Pass], ranks: Sequence[Process], reference: Process | None) -> Coverage | None:
     if (
         len(found) < 2
         or not found[0].epoch.batched

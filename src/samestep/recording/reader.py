@@ -40,8 +40,11 @@ class Process:
         return self.of(Start)[-1]
 
     def training_passes(self) -> list[str]:
-        """Keys of the passes over a loader that fed a backward pass, as opposed to evaluating or peeking."""
-        keys: dict[str, None] = {}
+        """Keys of the passes over a loader that fed a backward pass, as opposed to evaluating or peeking.
+
+        They come in the order that they began in, so a loader that is read inside the step follows the loop's own.
+        """
+        keys: set[str] = set()
         waiting: list[str] = []
         num_fetches: Counter[str] = Counter()
         ended: set[str] = set()
@@ -55,10 +58,10 @@ class Process:
                 waiting = [key for key in waiting if key != event.key]
             elif isinstance(event, Backward) and waiting:
                 # The latest batch trained; so did those of a second loader that is read alongside.
-                keys.update((key, None) for key in waiting if num_fetches[key] > 1 and key not in ended)
-                keys[waiting[-1]] = None
+                keys.update(key for key in waiting if num_fetches[key] > 1 and key not in ended)
+                keys.add(waiting[-1])
                 waiting = []
-        return list(keys)
+        return [key for key in num_fetches if key in keys]
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Hashable, Iterator
+from dataclasses import replace
 
 from samestep.analysis import dataset_order, samples
 from samestep.analysis.evidence import Evidence
@@ -21,10 +22,20 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     if len(found) < 2:
         yield from _same_inputs(evidence)
         return
-    epoch = found[0].epoch
+    others = samples.read_alongside(ranks)
+    # A dataset that every step takes whole, such as a set of prototypes, is the same on one device too.
+    others = [other for other in others if len(other[0].fetches[0].samples) != other[0].epoch.dataset_size]
+    for passes in [found, *others]:
+        which = f"the loader of a {passes[0].epoch.dataset_type}, one of {len(others) + 1} that feed each step"
+        for finding in _in_passes(evidence, passes):
+            yield replace(finding, notes=(f"this is {which}", *finding.notes)) if others else finding
+
+
+def _in_passes(evidence: Evidence, found: list[samples.Pass]) -> Iterator[Finding]:
+    ranks, epoch = evidence.ranks.ranks, found[0].epoch
     if samples.is_sliced(ranks, epoch.key):
         return
-    cover = samples.coverage(ranks, evidence.one)
+    cover = samples.coverage(found, ranks, evidence.one)
     twins = next((pair for pair in itertools.combinations(range(len(found)), 2) if _alike(found, *pair)), None)
     surplus = cover.num_read - cover.num_distinct if cover else 0
     severity: Severity = "error"

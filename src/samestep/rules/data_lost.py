@@ -10,13 +10,19 @@ RANDOM_MARGIN = 0.75  # a sampler that draws with replacement covers a different
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    cover = samples.coverage(evidence.ranks.ranks, evidence.one)
+    ranks = evidence.ranks.ranks
+    for found in [samples.first_epoch(ranks), *samples.read_alongside(ranks)]:
+        yield from _in_passes(evidence, found)
+
+
+def _in_passes(evidence: Evidence, found: list[samples.Pass]) -> Iterator[Finding]:
+    cover = samples.coverage(found, evidence.ranks.ranks, evidence.one)
     if cover is None or not cover.own_read or not cover.own_distinct:
         return
     lost = cover.own_distinct - cover.num_distinct
     if lost <= 0 or (cover.own_distinct < cover.own_read and cover.num_distinct > RANDOM_MARGIN * cover.own_distinct):
         return
-    epoch = samples.first_epoch(evidence.ranks.ranks)[0].epoch
+    epoch = found[0].epoch
     minor = lost < cover.global_batch and 2 * lost < cover.own_distinct
     own = samples.find_pass(evidence.one, epoch.key) if evidence.one else None
     cut_twice = own and epoch.dataset_size and (own.epoch.dataset_size or 0) > epoch.dataset_size

@@ -7,17 +7,16 @@ import numpy as np
 from samestep.analysis import samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
-from samestep.recording.reader import Process
 
 MIN_SAMPLES = 8  # fewer could come in the same order by chance
 
 
 def check(evidence: Evidence) -> Iterator[Finding]:
-    epochs = [_two_epochs(rank) for rank in evidence.ranks.ranks]
+    epochs = [samples.two_epochs(rank) for rank in evidence.ranks.ranks]
     if not all(pair and _repeats(*pair) for pair in epochs) or not epochs[0]:
         return
     first, second = epochs[0]
-    own = _two_epochs(evidence.one) if evidence.one else None
+    own = samples.two_epochs(evidence.one) if evidence.one else None
     reshuffles = own is not None and own[0].order is not None and not _repeats(*own)
     asked = first.epoch.shuffled or reshuffles
     sites, code = first.epoch.sites, evidence.code
@@ -45,15 +44,6 @@ def check(evidence: Evidence) -> Iterator[Finding]:
         notes=("one device reshuffles every epoch",) if reshuffles else (),
         help=advice,
     )
-
-
-def _two_epochs(process: Process) -> tuple[samples.Pass, samples.Pass] | None:
-    found = [entry for key in process.training_passes() if (entry := samples.find_pass(process, key))]
-    first = found[0] if found else None
-    later = [
-        e for e in found[1:] if first and e.epoch.step > first.epoch.step and e.epoch.sites[:1] == first.epoch.sites[:1]
-    ]
-    return (first, later[0]) if first and later else None
 
 
 def _repeats(first: samples.Pass, second: samples.Pass) -> bool:

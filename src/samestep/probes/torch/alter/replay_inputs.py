@@ -66,9 +66,11 @@ class Replay:
         found = session.source.parts(kind, session.step, key, index, session.tower, own, lambda e: e.blob.shape)
         return [session.store.get(event.blob) for event in found]
 
-    def draw(self, key: str, kind: str, draw: torch.Tensor) -> Match:
+    def draw(self, key: str, kind: str, draw: torch.Tensor, possible: range | None) -> Match:
         own = to_array(draw)
         parts = self._recorded(Draw, key, own.shape)
+        if possible and any(((part < possible.start) | (part >= possible.stop)).any() for part in parts):
+            parts = []  # its bounds follow the batch, as a crop's offset does, and the script relies on them
         # Padding gets a fixed value, so that every replay fills it alike.
         joined = self.rows.join(parts, np.zeros_like(own)) if parts else None
         if joined is not None and (kind != "order" or len(parts) == 1):

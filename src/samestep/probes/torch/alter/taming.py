@@ -26,12 +26,12 @@ class Tamer:
         """Only after a loader's batch: with no loader, equal seeds would give every rank the same data."""
         self._generators.seed(self._session.step)
 
-    def draw(self, key: str, kind: Kind, draw: torch.Tensor) -> Match:
+    def draw(self, key: str, kind: Kind, draw: torch.Tensor, possible: range | None) -> Match:
         with compat.unobserved():
             if kind == "dropout":
                 draw.fill_(0.999 if key.endswith("|rand") else 1)
                 return "equal"
             if draw.numel() == 1:
-                draw.fill_(0.5 if draw.is_floating_point() else 0)
+                draw.fill_(0.5 if draw.is_floating_point() else possible.start if possible else 0)
                 return "equal"
-        return self._then(key, kind, draw) if self._then else ""
+        return self._then(key, kind, draw, possible) if self._then else ""

@@ -15,8 +15,8 @@ from samestep.recording.store import describe
 
 NUMPY_DRAWS = ("randn", "normal", "standard_normal", "rand", "random", "uniform", "randint", "binomial")
 Kind = Literal["dropout", "noise", "order"]
-# Changes a draw in place, given its key and kind, and says how it relates to the recording.
-Feed = Callable[[str, Kind, torch.Tensor], Match]
+# Changes a draw in place, given its key, kind and possible values, and says how it relates to the recording.
+Feed = Callable[[str, Kind, torch.Tensor, range | None], Match]
 
 
 class Draws:
@@ -52,17 +52,23 @@ class Draws:
         elif isinstance(result, torch.Tensor) and not result.is_meta and compat.local(result) is result:
             one_for_each_sample = session.modules and result.dim() > 1 and result.numel() == len(result)
             dropout = name == "bernoulli_" or (one_for_each_sample and name in ("rand", "bernoulli"))
-            self._record(name, "order" if name == "randperm" else "dropout" if dropout else "noise", result)
+            kind: Kind = "order" if name == "randperm" else "dropout" if dropout else "noise"
+            self._record(name, kind, result, _possible_values(name, args))
         return result
 
-    def _record(self, name: str, kind: Kind, draw: torch.Tensor) -> None:
+    def _record(self, name: str, kind: Kind, draw: torch.Tensor, possible: range | None = None) -> None:
         session = self._session
         site = session.sites.here()
         key = f"{site}|{name}"
-        match = self._feed(key, kind, draw) if self._feed else ""
+        match = self._feed(key, kind, draw, possible) if self._feed else ""
         blob, array = blob_of(draw)
         if not session.replaying:
             session.store.put(array, blob.digest)
         constant = not array.size or bool((array == array.flat[0]).all())
         module = session.modules[-1] if session.modules else ""
         session.emit(Draw(session.step, key, blob, site, kind, module, constant, session.tower, match))
+
+
+def _possible_values(name: str, args: tuple[Any, ...]) -> range | None:
+    bounds = [value for value in args if isinstance(value, int)]
+    return range(*bounds) if bounds and name in ("randint", "randint_like") else None
