@@ -5,6 +5,8 @@ from pathlib import Path
 import pytest
 from scripts import AVERAGE, OWN_SEED, no_loader, script
 
+from samestep.pipeline.runs import Runs
+
 SUM = "for p in net.parameters():\n    dist.all_reduce(p.grad)\n"
 OBSERVED = "torch._C._len_torch_dispatch_stack()"
 CUDA = {"start": 'dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")'}
@@ -382,3 +384,16 @@ def test_a_replayed_draw_stays_within_the_bounds_that_the_script_gave(check):
         loss = F.cross_entropy(model(x * table[torch.randint(len(table), (1,))]), y)
     """
     assert check(script(loss=loss, before=OWN_SEED)).verdict == "same"
+
+
+def test_a_script_that_is_saved_during_the_check_gets_no_verdict(check, monkeypatch):
+    replay = Runs.first_reference
+
+    def save_then_replay(runs, last_step):
+        Path("train.py").write_text(script(loss="loss = 2 * F.cross_entropy(model(x), y)"))
+        return replay(runs, last_step)
+
+    monkeypatch.setattr(Runs, "first_reference", save_then_replay)
+    report = check(script())
+    assert (report.verdict, report.findings) == ("inconclusive", ())
+    assert report.reason.startswith("train.py changed during the check")

@@ -1,6 +1,7 @@
 """One check, from the command to the report."""
 
 import re
+import time
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from samestep.errors import UsageError
 from samestep.findings import Finding, Report, verdict
 from samestep.launch.runner import Runner
 from samestep.launch.supervisor import STALLED, Run
-from samestep.pipeline import crashes
+from samestep.pipeline import crashes, edits
 from samestep.pipeline.crashes import Crash
 from samestep.pipeline.diagnose import diagnose
 from samestep.pipeline.options import Options
@@ -50,12 +51,18 @@ class _Check:
         self._evidence: Evidence | None = None  # as far as it has been gathered
 
     def run(self, on_interrupt: Callable[[Report], None] | None) -> Report:
+        began = time.time_ns()
         try:
-            return self._run()
+            report = self._run()
         except (KeyboardInterrupt, SystemExit):
             if on_interrupt:
                 on_interrupt(self._so_far())
             raise
+        edited = edits.edited_since(began, self._evidence.ranks) if self._evidence else []
+        if not edited:
+            return report
+        reason = f"{', '.join(edited)} changed during the check, so its runs may not be of one program. Run it again"
+        return replace(report, verdict="inconclusive", reason=reason, findings=(), checked=(), script_output="")
 
     def _so_far(self) -> Report:
         evidence = self._evidence
