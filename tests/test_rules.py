@@ -79,6 +79,13 @@ def test_a_difference_is_only_a_warning_if_the_reference_had_other_inputs():
     assert (finding.cause, finding.severity, finding.help) == ("unexplained", "warning", "")
 
 
+@pytest.mark.parametrize("match", ["differs", "substituted"])
+def test_a_reference_that_got_one_shard_alone_proves_no_weighting(match):
+    locals_ = np.random.default_rng(0).normal(size=(2, 3000))
+    (finding,) = findings(locals_, locals_.mean(0), locals_[0], match=match)
+    assert (finding.cause, finding.severity) == ("unexplained", "warning")
+
+
 def test_the_odd_one_of_three_replicas_is_named():
     ones = np.ones(3000)
     ranks = [process(r, 3, *step(ones, ones, np.full(4, r), weight=2.0 if r == 1 else 1.0)) for r in range(3)]

@@ -5,12 +5,13 @@ import math
 from samestep.analysis import divergence, fit, gradients, samples
 from samestep.analysis.evidence import JOINS, REWRITES, Evidence
 from samestep.analysis.gradients import Gap
-from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Epoch, Fetch, Op, Scaling, Update
+from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Epoch, Fetch, Input, Op, Scaling, Update
 from samestep.recording.reader import Process
 
 COARSE_LIMIT = 0.3  # half-precision reductions leave this much room for rounding
 # One shard's count of tokens is not exactly its share of all of them, so its factor is this far off, as a ratio.
 FACTOR_SLACK = 1.2
+NO_SHARE = 1e-5  # a shard with this share of the largest weight went into the reference's gradient only as rounding
 
 
 def doubt(evidence: Evidence, gap: Gap) -> str:
@@ -26,6 +27,8 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
         return f"the model's input at {unmatched.site} could not be made the same in the 1-rank run"
     if saw_no_input(evidence, gap):
         return "no input of the model could be seen, so the 1-rank run may have had other data"
+    if missed_a_shard(evidence, gap):
+        return "one shard's samples did not reach the loss of the 1-rank run"
     if draw := next((draw for draw in draws if draw.match == "differs" and draw.module), None):
         return f"the random draw at {draw.site} could not be replayed on one rank"
     if joins_failed(evidence, gap):
@@ -73,6 +76,18 @@ def left_to_chance(evidence: Evidence, gap: Gap) -> bool:
 def saw_no_input(evidence: Evidence, gap: Gap) -> bool:
     _, reference = evidence.pair
     return reference is None or not (reference.of(Fetch) or samples.model_inputs(reference, gap.step))
+
+
+def missed_a_shard(evidence: Evidence, gap: Gap) -> bool:
+    """Weighting a shard by zero closes the gap to any reference that was never given it."""
+    _, reference = evidence.pair
+    inputs = reference.of(Input, gap.step) if reference else []
+    weighting = fit.reweigh(gap) if any(entry.match in ("differs", "substituted") for entry in inputs) else None
+    if weighting is None or len({part.shard for part in weighting.parts}) < 2:
+        return False
+    floor = NO_SHARE * abs(weighting.right).max()
+    reached = {part.shard for part, weight in zip(weighting.parts, weighting.right) if abs(weight) > floor}
+    return reached != {part.shard for part in weighting.parts}
 
 
 def had_other_data(evidence: Evidence, gap: Gap) -> bool:

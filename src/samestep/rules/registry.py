@@ -67,6 +67,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     if (
         doubts.keeps_a_small_divisor(evidence, gap)
         or doubts.saw_no_input(evidence, gap)
+        or doubts.missed_a_shard(evidence, gap)
         or doubts.is_untested(evidence, gap)
     ):
         return None
