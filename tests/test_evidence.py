@@ -1,6 +1,7 @@
 """The rules of evidence: our failure is ours, an error needs proof, and advice is checked before it is given."""
 
 from pathlib import Path
+from textwrap import dedent
 
 import pytest
 from scripts import AVERAGE, OWN_SEED, no_loader, script
@@ -338,7 +339,9 @@ def test_a_large_dataset_in_an_order_of_each_ranks_own(check, size, order, expec
     report = check(script(data=large_dataset(size, order)))
     assert raised(report) == expected
     assert ("sharding" in report.checked) == (not expected)
-    assert all("same order on every rank" in finding.help for finding in report.findings)
+    for finding in report.findings:
+        assert "same order on every rank" in finding.help
+        assert "permutation" in finding.locations[-1].text
 
 
 def test_a_list_that_is_repeated_and_then_cut_by_hand_is_not_shuffled(check):
@@ -364,7 +367,7 @@ def test_each_of_two_loaders_is_audited(check, first, second, faulty):
     loss = "loss = F.cross_entropy(model(x + noise), y)"
     report = check(script(loader=loader, batches="for (x, y), (noise,) in zip(loader, extra):", loss=loss))
     assert raised(report) == [("data-duplicated", "error")] * bool(faulty)
-    assert all(f"the loader of a {faulty}," in finding.notes[0] for finding in report.findings)
+    assert all(f"the loader of {faulty}," in finding.notes[0] for finding in report.findings)
 
 
 def test_a_second_loader_is_no_second_epoch(check):
@@ -397,3 +400,19 @@ def test_a_script_that_is_saved_during_the_check_gets_no_verdict(check, monkeypa
     report = check(script())
     assert (report.verdict, report.findings) == ("inconclusive", ())
     assert report.reason.startswith("train.py changed during the check")
+
+
+def test_a_run_that_starts_no_worker_without_gpus_does_not_clear_the_script(check):
+    text = dedent("""
+        import torch
+
+        def work(rank, count):
+            torch.distributed.init_process_group("nccl", "tcp://127.0.0.1:29500", rank=rank, world_size=count)
+            torch.nn.Linear(3, 3).cuda(rank)(torch.ones(4, 3).cuda(rank)).t().view(-1)
+
+        if __name__ == "__main__":
+            torch.multiprocessing.spawn(work, (torch.cuda.device_count(),), torch.cuda.device_count())
+    """)
+    report = check(text, "python train.py", n=2)
+    assert (report.verdict, report.findings) == ("inconclusive", ())
+    assert "also with samestep's observers off" in report.reason

@@ -107,7 +107,9 @@ class Evidence:
 
     @cached_property
     def _drifts(self) -> list[replicas.Drift]:
-        return list(replicas.drifts(self.ranks, *replicas.MOMENTS))
+        # A run that ends before any backward pass may not have got to the wrapper that evens its copies out.
+        trained = self.watched or self.ranks.everywhere(Backward) or self.ranks.everywhere(Update)
+        return list(replicas.drifts(self.ranks, *replicas.MOMENTS)) if trained else []
 
     @cached_property
     def _never_read_apart(self) -> set[str]:

@@ -55,7 +55,9 @@ def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Crash:
         return Crash(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
     if NEEDS_A_GPU.search(control.output[-600:]):
         return Crash(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)
-    if not plain.crashed or MENTIONS_A_STAND_IN.search(error):
+    # A script that starts one worker for each GPU ends well without any, and has shown nothing.
+    started = bool(plain.recording.ranks) or not control.recording.ranks
+    if (started and not plain.crashed) or MENTIONS_A_STAND_IN.search(error):
         reason = "the run failed on samestep's stand-ins for GPUs and NCCL, which are the likely cause"
         return Crash(f"{reason}. One real GPU is enough for the check", control.output, ours=True)
     return Crash(

@@ -10,6 +10,7 @@ from samestep.findings import Finding, Severity, at
 from samestep.recording.events import Draw, Input, OrderStart
 from samestep.rules.phrases import rank_list
 
+REORDERS = r"\b(shuffle|random_split|train_test_split|randperm|permutation|listdir|glob)\("
 SAME_ORDER = (
     "build the dataset in the same order on every rank: "
     "give any shuffle or random split of it the same seed everywhere, and sort lists of files"
@@ -26,7 +27,7 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     # A dataset that every step takes whole, such as a set of prototypes, is the same on one device too.
     others = [other for other in others if len(other[0].fetches[0].samples) != other[0].epoch.dataset_size]
     for passes in [found, *others]:
-        which = f"the loader of a {passes[0].epoch.dataset_type}, one of {len(others) + 1} that feed each step"
+        which = f"the loader of {passes[0].epoch.dataset_type}, one of {len(others) + 1} that feed each step"
         for finding in _in_passes(evidence, passes):
             yield replace(finding, notes=(f"this is {which}", *finding.notes)) if others else finding
 
@@ -104,7 +105,10 @@ def _in_other_orders(
         "error" if moved and moved.num_read_twice else "warning",
         step=epoch.step,
         ranks=(0, moved.rank if moved else 1),
-        locations=at(*((site, "") for site in epoch.sites)),
+        locations=at(
+            *((site, "") for site in epoch.sites[:2]),
+            (evidence.code.find(REORDERS, epoch.sites), "may give each rank another order"),
+        ),
         notes=(note,),
         help=SAME_ORDER,
     )
