@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 from samestep.analysis.samples import Pass
 
-MIN_MOVED = 3
+MIN_MOVED = 8  # ranks that generate their own samples may make a few alike by chance
 TWIN_MARGIN = 4  # ranks must share this many times more samples than the data's own twins would give
-ENOUGH_TO_TELL = 10  # where two shuffles of one dataset would share this many, sharing none rules them out
+ENOUGH_TO_TELL = 25  # two shuffles that are expected to share this many all but surely share MIN_MOVED
 Rows = tuple[tuple[str, ...], ...]
 
 
