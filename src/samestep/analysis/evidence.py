@@ -108,7 +108,7 @@ class Evidence:
     @cached_property
     def _drifts(self) -> list[replicas.Drift]:
         # A run that ends before any backward pass may not have got to the wrapper that evens its copies out.
-        trained = self.watched or self.ranks.everywhere(Backward) or self.ranks.everywhere(Update)
+        trained = self.watched or bool(self.ranks.everywhere(Backward)) or bool(self.ranks.everywhere(Update))
         return list(replicas.drifts(self.ranks, *replicas.MOMENTS)) if trained else []
 
     @cached_property
