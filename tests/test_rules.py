@@ -86,6 +86,15 @@ def test_a_reference_that_got_one_shard_alone_proves_no_weighting(match):
     assert (finding.cause, finding.severity) == ("unexplained", "warning")
 
 
+@pytest.mark.parametrize("finished", [False, True])
+def test_equal_inputs_are_duplicated_data_only_in_a_step_that_finished(finished):
+    ones = np.ones(3000)
+    *forward, update = step(ones, ones, np.zeros(4))
+    events = [*forward, update] if finished else forward
+    found = judge(Evidence(Recording(processes=[process(rank, 2, *events) for rank in range(2)])))
+    assert [finding.cause for finding in found] == (["data-duplicated"] if finished else [])
+
+
 def test_the_odd_one_of_three_replicas_is_named():
     ones = np.ones(3000)
     ranks = [process(r, 3, *step(ones, ones, np.full(4, r), weight=2.0 if r == 1 else 1.0)) for r in range(3)]

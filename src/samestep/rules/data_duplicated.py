@@ -4,7 +4,7 @@ import itertools
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from samestep.analysis import dataset_order, samples
+from samestep.analysis import dataset_order, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, Severity, at
 from samestep.recording.events import Draw, Input, OrderStart
@@ -141,7 +141,9 @@ def _one_device_repeats(evidence: Evidence, found: list[samples.Pass], shared: i
 
 
 def _same_inputs(evidence: Evidence) -> Iterator[Finding]:
-    inputs = [shards for shards, _ in samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)]
+    finished = set(replicas.steps(evidence.ranks))  # before a crash, the only input may be that of a trial pass
+    pairs = samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)
+    inputs = [shards for shards, _ in pairs if shards[0].step in finished]
     first = next((shards[0] for shards in inputs if shards[0].to_model), None)
     if first and all(len({entry.blob.digest for entry in shards}) == 1 for shards in inputs):
         draw = next(iter(evidence.first.of(Draw, first.step)), None)
