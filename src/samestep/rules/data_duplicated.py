@@ -7,7 +7,7 @@ from dataclasses import replace
 from samestep.analysis import dataset_order, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, Severity, at
-from samestep.recording.events import Draw, Input, OrderStart
+from samestep.recording.events import Draw, Input, OrderStart, Pulse
 from samestep.rules.phrases import rank_list
 
 REORDERS = r"\b(shuffle|random_split|train_test_split|randperm|permutation|listdir|glob)\("
@@ -141,7 +141,8 @@ def _one_device_repeats(evidence: Evidence, found: list[samples.Pass], shared: i
 
 
 def _same_inputs(evidence: Evidence) -> Iterator[Finding]:
-    finished = set(replicas.steps(evidence.ranks))  # before a crash, the only input may be that of a trial pass
+    # Before a crash, the only input may be that of a trial pass. A watched step ends in a pulse, not in an update.
+    finished = {*replicas.steps(evidence.ranks), *(pulse.step for pulse in evidence.first.of(Pulse))}
     pairs = samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)
     inputs = [shards for shards, _ in pairs if shards[0].step in finished]
     first = next((shards[0] for shards in inputs if shards[0].to_model), None)
