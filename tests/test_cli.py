@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from scripts import script
 
-from samestep.cli.explain import pages
+from samestep.causes import catalogue
 from samestep.cli.main import build_parser
 from samestep.render.terminal import finding_as_text
 from samestep.rules.registry import CAUSES
@@ -83,16 +83,16 @@ def test_a_bad_project_setting_is_named(cli, workspace):
     assert "takes two lists" in cli("check", "train.py").stderr
 
 
-@pytest.mark.parametrize("cause", sorted({*CAUSES, *pages()}))
+@pytest.mark.parametrize("cause", sorted({*CAUSES, *catalogue()}))
 def test_each_cause_has_its_page(cause):
-    headings = re.findall(r"^## (.*)", pages()[cause], re.M)
-    assert pages()[cause].startswith(f"# {cause}\n")
+    headings = re.findall(r"^## (.*)", catalogue()[cause].page, re.M)
+    assert catalogue()[cause].page.startswith(f"# {cause}\n")
     assert headings == ["Symptom", "Mechanism", "Fix", "When it is harmless"]
 
 
 def test_explain_lists_the_causes_and_prints_one(cli):
-    assert [line.split()[0] for line in cli("explain").stdout.splitlines()] == sorted(pages())
-    assert cli("explain", "idle-rank").stdout == pages()["idle-rank"]
+    assert [line.split()[0] for line in cli("explain").stdout.splitlines()] == sorted(catalogue())
+    assert cli("explain", "idle-rank").stdout == catalogue()["idle-rank"].page
 
 
 def test_the_docs_name_every_option():

@@ -16,6 +16,7 @@ from samestep.recording.events import (
     Completed,
     End,
     Input,
+    Piece,
     Site,
     Start,
     State,
@@ -190,3 +191,16 @@ def test_a_newer_format_is_refused(workspace):
     Path("rank.arrays").touch()
     with pytest.raises(ValueError, match="has format 99"):
         reader.read(workspace)
+
+
+def test_the_sharded_values_of_an_old_recording_become_pieces():
+    old, new = (
+        reader.read(Path(__file__).parent / "data" / name / "ranks") for name in ("recording-1-fsdp", "recording-3")
+    )
+    for kind, field in ((State, "values"), (Update, "gradients")):
+        pieces = [
+            [{name: (v.piece, v.sharded) for name, v in getattr(rank.of(kind)[0], field).items()} for rank in run.ranks]
+            for run in (old, new)
+        ]
+        assert pieces[0] == pieces[1]
+        assert pieces[0][1]["Linear:weight"] == (Piece(whole=(5, 4), start=(3, 0)), True)

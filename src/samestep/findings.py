@@ -48,6 +48,7 @@ class Finding:
     confirmed: bool = False
     allowed: bool = False
     library_locations: tuple[Location, ...] = ()  # where the user's lines led to, if the fault is there
+    variant: str = ""  # which form of the cause this is, where its forms need different fixes
 
 
 def at(*candidates: tuple[Site | None, str]) -> tuple[Location, ...]:
@@ -72,6 +73,13 @@ def verdict(findings: Iterable[Finding], reason: str) -> Verdict:
 
 
 @dataclass(frozen=True)
+class RuleStatus:
+    cause: str
+    status: Literal["passed", "failed", "skipped"]
+    reason: str = ""  # what was skipped, and why
+
+
+@dataclass(frozen=True)
 class Report:
     verdict: Verdict
     command: str = "check"
@@ -90,6 +98,7 @@ class Report:
     figures: dict[str, Any] = field(default_factory=dict)
     folder: str = ""
     ignored: tuple[str, ...] = ()  # the tensors that --ignore hid
+    rules: tuple[RuleStatus, ...] = ()  # how each rule ended
 
     @property
     def exit_code(self) -> int:

@@ -38,6 +38,8 @@ def apart(values: list[Value]) -> bool:
     first = values[0]
     if first.sharded or len({value.blob.shape for value in values}) > 1 or len({v.blob.digest for v in values}) == 1:
         return False
+    if first.norm_only:
+        return True
     with np.errstate(all="ignore"):
         return not all(norm(value.sketch - first.sketch) <= 3e-7 * norm(first.sketch) for value in values[1:])
 
@@ -115,6 +117,7 @@ def unsynced(found: list[Update]) -> list[str]:
     """The gradients that differ between ranks as the optimizer gets them."""
     whole = [{n: s for n, s in own_gradient(u).items() if not u.gradients[n].sharded} for u in found]
     names = dict.fromkeys(name for other in whole[1:] for name in differing(other, whole[0]))
+    names |= dict.fromkeys(name for name, value in found[0].gradients.items() if value.norm_only)
     return [n for n in names if len({u.gradients[n].blob.digest if n in u.gradients else "" for u in found}) > 1]
 
 

@@ -1,18 +1,11 @@
 """Describe a cause: its symptom, mechanism and fix, and when it is harmless."""
 
 import argparse
-from importlib.resources import files
 
 from rich.console import Console
 from rich.markdown import Markdown
 
-from samestep.pipeline.options import require_known
-
-
-def pages() -> dict[str, str]:
-    """By cause. Each lies beside its rule."""
-    found = (entry for package in ("samestep.rules", "samestep.logs.rules") for entry in files(package).iterdir())
-    return {entry.name[:-3].replace("_", "-"): entry.read_text() for entry in found if entry.name.endswith(".md")}
+from samestep import causes
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -20,15 +13,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    known = pages()
     if arguments.cause is None:
-        for cause in sorted(known):
-            print(f"{cause:24}{known[cause].splitlines()[2]}")
+        for cause in causes.catalogue().values():
+            print(f"{cause.name:24}{cause.summary}")
         return 0
-    require_known(arguments.cause, known)
+    page = causes.named(arguments.cause).page
     console = Console()
     if console.is_terminal:
-        console.print(Markdown(known[arguments.cause]), width=min(console.width, 100))
+        console.print(Markdown(page), width=min(console.width, 100))
     else:
-        print(known[arguments.cause], end="")
+        print(page, end="")
     return 0

@@ -1,14 +1,12 @@
 """What a check is asked to do, from its arguments and from `[tool.samestep]`."""
 
-import difflib
 import sys
-from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
+from samestep import causes
 from samestep.errors import UsageError
 from samestep.launch.command import Command
-from samestep.rules.registry import CAUSES
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -45,14 +43,7 @@ class Options:
         if not all(self.ignore):
             raise UsageError("--ignore takes a pattern for tensors' names, such as 'ema.*'")
         for cause in self.allow:
-            require_known(cause)
-
-
-def require_known(cause: str, known: Iterable[str] = CAUSES) -> None:
-    if cause not in known:
-        close = difflib.get_close_matches(cause, list(known), n=1)
-        hint = f"did you mean {close[0]}?" if close else "`samestep explain` lists them"
-        raise UsageError(f"there is no cause called {cause!r}; {hint}")
+            causes.named(cause)
 
 
 def project_settings() -> dict[str, list[str]]:

@@ -9,7 +9,7 @@ from samestep.launch.runner import Runner
 from samestep.launch.supervisor import Run
 from samestep.pipeline.options import Options
 from samestep.recording.events import Backward, End, Guess, Skip
-from samestep.recording.plan import Plan
+from samestep.recording.plan import Changes, Plan
 from samestep.recording.reader import Recording
 
 FULL_EPOCH_SECONDS = 90
@@ -31,10 +31,10 @@ class Runs:
 
     @property
     def dealt(self) -> bool:
-        return bool(self._in_reference.get("deal"))
+        return bool(self._in_reference.get("one_by_one"))
 
     def record(self, tame: bool = False) -> Run:
-        self._plan = replace(self._plan, tame=tame)
+        self._plan = replace(self._plan, fixed_randomness=tame)
         run = self._run(self.options.command, self._plan, "recording")
         if half := run.recording.notes("half"):
             run = self._in_float32(run, half)
@@ -65,7 +65,7 @@ class Runs:
 
     def restore(self, recording: Recording) -> None:
         """Goes back to the first recording, after a tamed one came to nothing."""
-        self._plan, self._recorded = replace(self._plan, tame=False), recording
+        self._plan, self._recorded = replace(self._plan, fixed_randomness=False), recording
 
     def first_reference(self, last_step: int) -> Run:
         run = self.reference("replaying on 1 rank", last_step)
@@ -78,7 +78,7 @@ class Runs:
             title = "replaying on 1 rank that sees all GPUs"
             run = self._retry(run, title, last_step, visible_devices=len(self._recorded.ranks))
         if not self.dealt and obstacles.needs_dealing(self._recorded, run.recording):
-            self._in_reference["deal"] = True
+            self._in_reference["one_by_one"] = True
             run = self.reference("replaying micro-batches on 1 rank", last_step)
         return run
 
@@ -117,7 +117,7 @@ class Runs:
 
     def crash_control(self, level: Any, last_step: int, seconds: float, one_rank: bool) -> Run:
         """The command with our observers off, as far as the step that it crashed in."""
-        plan = replace(self._plan, crash_control=level, last_step=last_step, tame=False)
+        plan = replace(self._plan, crash_control=level, last_step=last_step, fixed_randomness=False)
         title = "running it unobserved" if level == "unobserved" else "running it without virtual GPUs"
         if not one_rank:
             return self._run(self.options.command, plan, title, seconds)
@@ -131,7 +131,9 @@ class Runs:
         self._in_rerun.update(what_if)
 
     def _replay(self, mode: Any, last_step: int, changes: dict[str, Any]) -> Plan:
-        return replace(self._plan, mode=mode, source=str(self._recorded.folder), last_step=last_step, **changes)
+        return replace(
+            self._plan, mode=mode, source=str(self._recorded.folder), last_step=last_step, changes=Changes(**changes)
+        )
 
     def _run(self, command: Command, plan: Plan, title: str, seconds: float | None = None) -> Run:
         run = self.runner.run(command, plan, title, seconds)

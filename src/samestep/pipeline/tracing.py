@@ -46,11 +46,13 @@ def trace_difference(evidence: Evidence, runs: Runs) -> Evidence:
         counted = parting.positions.reference
         if counted.stored and len(counted.output.shape) == 1 and len(ranks.recording.ranks) > 1:
             graft = {parting.positions.instance: counted.stored}
-            run = runs.rerun("trying each rank's offset", step, trace_step=step, graft=graft, graft_rows=True)
+            run = runs.rerun(
+                "trying each rank's offset", step, trace_step=step, replaced_outputs=graft, replace_by_rank=True
+            )
             evidence = _with_graft(evidence, gap, "offsets", run)
         return evidence
     if parting.statistics and parting.grafts:
-        run = runs.rerun("trying global statistics", step, trace_step=step, graft=parting.grafts)
+        run = runs.rerun("trying global statistics", step, trace_step=step, replaced_outputs=parting.grafts)
         evidence = _with_graft(evidence, gap, "graft", run)
     closed = "graft" in evidence.what_ifs and evidence.what_ifs["graft"].closed
     if not closed and not parting.pair.pairs_samples and parting.pair.reference.recomputable:

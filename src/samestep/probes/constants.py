@@ -21,7 +21,7 @@ NAMES = {"batch-size": BATCH_SIZE, "world-size": WORLD_SIZE}
 
 
 def may_rewrite(session: Session, kind: str, name: object) -> bool:
-    return isinstance(name, str) and bool(NAMES[kind].match(name)) and name not in session.plan.leave_alone
+    return isinstance(name, str) and bool(NAMES[kind].match(name)) and name not in session.changes.leave_alone
 
 
 def rewrite(session: Session, kind: str, old: int, new: int, extra: Iterable[Any] = ()) -> list[str]:

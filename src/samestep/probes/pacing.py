@@ -12,7 +12,7 @@ from samestep.recording.store import digest
 
 TAIL_STEPS = 2
 MAX_EXTRA_STEPS = 40  # loader workers fetch ahead, so an epoch's tail can be this far off
-OVERTIME_STEPS = 150
+MAX_STEPS_TO_HANG = 150
 EVALUATION_BATCHES = 16
 
 
@@ -79,10 +79,10 @@ class Pacer:
         began = self._second_epoch_began
         if len(list(self._session.folder.glob(f"length-{digest(self._epochs[0].key.encode())}-*"))) > 1:
             # Epochs of unequal length may hang only when the first rank runs out of them.
-            self._session.overtime = True
-            return began is not None and began - self._steps_left >= OVERTIME_STEPS
+            self._session.past_window = True
+            return began is not None and began - self._steps_left >= MAX_STEPS_TO_HANG
         if not self._session.plan.shorten:
-            self._session.overtime = True
+            self._session.past_window = True
             return began is not None
         return began is not None or self._steps_left <= -MAX_EXTRA_STEPS
 
@@ -110,7 +110,7 @@ class Pacer:
         if not per_step or (position - current.fetched_at_step) // per_step < self._steps_left:
             return None
         if self._second_epoch_began is not None:
-            return self._epoch_skip if self._session.overtime else None
+            return self._epoch_skip if self._session.past_window else None
         # Whole steps are skipped, so that an accumulation window ends where it would have.
         self._epoch_skip = self._agree(current, max(0, (length - position) // per_step - TAIL_STEPS) * per_step)
         return self._epoch_skip

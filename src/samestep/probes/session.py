@@ -20,7 +20,7 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
 from samestep.probes.source import Source
 from samestep.recording.events import End, Event, Failure, Guess, Note, Setting, Start, ThreadFailure
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Plan
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Changes, Plan
 from samestep.recording.store import Store
 from samestep.recording.writer import Writer
 
@@ -41,7 +41,7 @@ class Session:
         self.in_backward = False
         self.in_optimizer = False
         self.in_collective = False
-        self.overtime = False  # past the compared steps, running only to see whether the ranks hang
+        self.past_window = False  # past the compared steps, running only to see whether the ranks hang
         self.at_step_end: list[Callable[[], None]] = []
         self.at_finish: list[Callable[[], None]] = []
         self.describe_machine: Callable[[], dict[str, str]] = dict
@@ -64,6 +64,10 @@ class Session:
         return self.plan.world_size or int(os.environ.get(WORLD_VARIABLE, DEFAULT_WORLD_SIZE))
 
     @property
+    def changes(self) -> Changes:
+        return self.plan.changes
+
+    @property
     def replaying(self) -> bool:
         return self.plan.mode != "record"
 
@@ -83,7 +87,7 @@ class Session:
 
     @property
     def observing(self) -> bool:
-        return self.step >= self.plan.from_step and not (self.overtime or self.muted)
+        return self.step >= self.plan.from_step and not (self.past_window or self.muted)
 
     @property
     def muted(self) -> bool:

@@ -37,7 +37,7 @@ class Source:
         if self._rerun:
             return by_shard.get((0, tower), [])[index : index + 1]
         streams = list(by_shard.values())
-        if not self._plan.deal or not streams:
+        if not self._plan.changes.one_by_one or not streams:
             if step == self._plan.from_step and len(streams) > 1:
                 # One rank alone may have made a trial forward pass, and the reference does what the first rank does.
                 common = min(map(len, streams))
@@ -56,9 +56,9 @@ class Source:
 
     def arranged(self, by_shard: list[T]) -> list[T]:
         """The shards in the order that they are joined in."""
-        if self._plan.first_shard:
+        if self._plan.changes.first_shard:
             return by_shard[:1]
-        return by_shard[::-1] if self._plan.reverse else by_shard
+        return by_shard[::-1] if self._plan.changes.reverse else by_shard
 
     def num_backwards(self, step: int) -> int:
         return len(self.ranks[0].of(Backward, step))
@@ -82,7 +82,7 @@ class Source:
     def num_skipped(self, key: str) -> int:
         """The batches that were left out of a pass, as the replay counts them."""
         skipped = sum(skip.num_batches or 0 for skip in self.ranks[0].of(Skip) if skip.key == key)
-        return skipped * (len(self.ranks) if self._plan.deal else 1)
+        return skipped * (len(self.ranks) if self._plan.changes.one_by_one else 1)
 
     def num_batches(self, own: Loader, ordinal: int) -> int | None:
         """The length that the ranks' counterpart of a loader had. `ordinal` counts loaders made on its line."""

@@ -7,13 +7,17 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-FORMAT_VERSION = 2
+from samestep.recording.names import MODEL as MODEL  # released under this module
+
+FORMAT_VERSION = 3
 FLOAT32_EPSILON = 2.0**-23
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
-MODEL = "Model"  # the name of the one model, where the probes do not tell several apart
 MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 
 Sketches = dict[str, np.ndarray]
+Settings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
+Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient"]
+Moment = Literal["train", "eval", "updated"]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
 Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
@@ -49,15 +53,32 @@ class Blob:
 
 
 @dataclass(frozen=True)
+class Piece:
+    """Where the values that a rank holds lie in the tensor that one device would hold."""
+
+    whole: tuple[int, ...]  # that tensor's shape
+    start: tuple[int, ...]  # the index of the first value
+
+
+@dataclass(frozen=True)
 class Value:
-    """A named tensor at one moment. If `sharded`, the blob is this rank's rows and the ranks' sketches add up."""
+    """A named tensor at one moment. The sketches of a tensor's distinct pieces add up to that of the whole."""
 
     blob: Blob
     sketch: np.ndarray
-    kind: Literal["parameter", "frozen", "buffer", "running-statistic", "gradient"]
-    sharded: bool = False
+    kind: Kind
+    piece: Piece | None = None  # None if the rank holds all of it
     written_at: Site | None = None
     written_outside: bool = False  # last written outside any model's forward pass
+    norm_only: bool = False  # the sketch holds just the norm, so only the digests can tell copies apart
+
+    @property
+    def sharded(self) -> bool:
+        return self.piece is not None
+
+    @property
+    def whole_shape(self) -> tuple[int, ...]:
+        return self.piece.whole if self.piece else self.blob.shape
 
 
 @dataclass(frozen=True)
@@ -117,7 +138,7 @@ class State(Event):
     same step and moment replaces an earlier one, which was taken at a trial forward pass.
     """
 
-    moment: Literal["train", "eval", "updated"]
+    moment: Moment
     model: str
     values: dict[str, Value]
     site: Site | None = None
@@ -310,7 +331,7 @@ class Update(Event):
 
     optimizer: str
     site: Site | None
-    settings: tuple[dict[str, float], ...]
+    settings: Settings
     gradients: dict[str, Value]
     unclipped: Sketches = field(default_factory=dict)
     parts: tuple[Sketches, ...] = ()

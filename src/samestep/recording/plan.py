@@ -11,6 +11,36 @@ DEFAULT_WORLD_SIZE = 2
 
 
 @dataclass(frozen=True)
+class Changes:
+    """What one replay does otherwise than the recorded run did. Probes read these only once the script is running."""
+
+    # How the reference is fed.
+    one_by_one: bool = False  # the ranks' micro-batches in turn, instead of joined
+    visible_devices: int | None = None  # for a script that refuses to start on one GPU
+    own_length: bool = False  # len(loader) is left as it is
+    row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
+
+    # Controls for the reference's guesses.
+    leave_alone: list[str] = field(default_factory=list)  # variables that are not rewritten
+    reverse: bool = False  # the shards are joined last first
+    first_shard: bool = False  # the first shard alone, so that nothing is joined
+
+    # Suspected causes, removed.
+    gradient_factor: float = 1.0  # on each backward pass, so small that no clipping limit binds
+    hand_over: bool = False  # the reference is given the ranks' misaligned rows
+    nudge: int = 0  # weights move by one part in 2^16; the value seeds the directions, and its sign flips them
+    shard_statistics: bool = False  # the reference normalises each rank's rows apart
+    pad_globally: bool = False  # each rank gets its rows of the jointly collated batch
+    gather_gradients: bool = False  # all_gather carries gradients back
+
+    # Tracing. An op is named by its key and its index among the ops with that key.
+    trace_step: int | None = None
+    replaced_outputs: dict[str, str] = field(default_factory=dict)  # op -> stored tensor that takes its output's place
+    replace_by_rank: bool = False  # each rank takes its own rows of those tensors
+    suspect: str = ""  # the op whose operands are stored
+
+
+@dataclass(frozen=True)
 class Plan:
     # record: the ranks, as they are. reference: one rank fed all ranks' data. rerun: each rank fed its own.
     mode: Literal["record", "reference", "rerun"] = "record"
@@ -29,38 +59,16 @@ class Plan:
     precision: Literal["ask", "float32", "own"] = "ask"
     # To learn whose a crash is. unobserved: only what lets the script run here. plain: no virtual GPUs either.
     crash_control: Literal["", "unobserved", "plain"] = ""
-
-    # How the reference is fed.
-    deal: bool = False  # the ranks' micro-batches one by one, instead of joined
-    visible_devices: int | None = None  # for a script that refuses to start on one GPU
-    own_length: bool = False  # len(loader) is left as it is
-    tame: bool = False  # randomness that cannot be replayed is made equal on all ranks
-
-    row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
-
-    # Controls for the reference's guesses.
-    leave_alone: list[str] = field(default_factory=list)  # variables that are not rewritten
-    reverse: bool = False  # the shards are joined last first
-    first_shard: bool = False  # the first shard alone, so that nothing is joined
-
-    # What-ifs.
-    gradient_factor: float = 1.0  # on each backward pass, so small that no clipping limit binds
-    hand_over: bool = False  # the reference is given the ranks' misaligned rows
-    nudge: int = 0  # weights move by one part in 2^16; the value seeds the directions, and its sign flips them
-    shard_statistics: bool = False  # the reference normalises each rank's rows apart
-    pad_globally: bool = False  # each rank gets its rows of the jointly collated batch
-    gather_gradients: bool = False  # all_gather carries gradients back
-    graft: dict[str, str] = field(default_factory=dict)  # op key -> stored output that replaces the op's own
-    graft_rows: bool = False  # each rank takes its own rows of those outputs
-    trace_step: int | None = None
-    suspect: str = ""  # key of an op whose operands are stored
+    fixed_randomness: bool = False  # randomness that cannot be replayed is made equal on all ranks
+    changes: Changes = field(default_factory=Changes)
 
     def save(self, path: Path) -> None:
         path.write_text(json.dumps(asdict(self)))
 
     @staticmethod
     def load(path: str) -> "Plan":
-        return Plan(**json.loads(Path(path).read_text()))
+        fields = json.loads(Path(path).read_text())
+        return Plan(**{**fields, "changes": Changes(**fields["changes"])})
 
 
 def rank_environment(rank: int, world_size: int) -> dict[str, str]:

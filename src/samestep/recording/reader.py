@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, TypeVar
 
-from samestep.recording import codec
+from samestep.recording import codec, migrations
 from samestep.recording.events import FORMAT_VERSION, Backward, EpochEnd, Evaluate, Event, Fetch, Note, Start, Update
 
 E = TypeVar("E", bound=Event)
@@ -96,6 +96,7 @@ class Follower:
 
     def __init__(self, folder: Path) -> None:
         self.recording = Recording(folder)
+        self.version = FORMAT_VERSION
         self._files: dict[Path, tuple[Process, int]] = {}
 
     def poll(self) -> bool:
@@ -117,14 +118,26 @@ class Follower:
                     break
                 if position:
                     process.add(codec.decode(line, lambda offset, size: os.pread(arrays.fileno(), size, offset)))
-                elif (version := json.loads(line)["format"]) > FORMAT_VERSION:
-                    raise ValueError(f"{path} has format {version}, and this samestep reads up to {FORMAT_VERSION}")
+                else:
+                    self.version = _version(path, line)
                 position += len(line)
         self._files[path] = process, position
         return position > start
 
 
+def _version(path: Path, header: bytes) -> int:
+    version = json.loads(header)["format"]
+    if version > FORMAT_VERSION:
+        raise ValueError(f"{path} has format {version}, and this samestep reads up to {FORMAT_VERSION}")
+    return version
+
+
 def read(folder: Path) -> Recording:
     follower = Follower(folder)
     follower.poll()
-    return follower.recording
+    if follower.version == FORMAT_VERSION:
+        return follower.recording
+    old = follower.recording
+    upgraded = migrations.place_rows([rank.events for rank in old.ranks])
+    by_process = {process: Process(events) for process, events in zip(old.ranks, upgraded)}
+    return Recording(folder, [by_process.get(process, process) for process in old.processes])

@@ -5,7 +5,7 @@ import math
 from dataclasses import asdict
 from typing import Any
 
-from samestep.findings import Finding, Fix, Location, Report
+from samestep.findings import Finding, Fix, Location, Report, RuleStatus
 
 SCHEMA = 1
 
@@ -30,7 +30,9 @@ def from_json(text: str) -> Report:
         raise ValueError(f"it has schema {schema}, and this samestep reads up to {SCHEMA}")
     for curve in fields["figures"].get("curves", {}).values():
         curve["series"] = {name: list(map(number, values)) for name, values in curve["series"].items()}
-    return Report(**{**_frozen(fields), "findings": tuple(map(finding, fields["findings"]))})
+    fields["findings"] = [finding(entry) for entry in fields["findings"]]
+    fields["rules"] = [RuleStatus(**entry) for entry in fields.get("rules", ())]
+    return Report(**_frozen(fields))
 
 
 def _frozen(fields: dict[str, Any]) -> dict[str, Any]:

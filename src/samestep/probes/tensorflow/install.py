@@ -43,7 +43,7 @@ def _patches(session: Session) -> list[Patch]:
         return devices.patches()
     variables = Variables(lambda: places.here().site)
     replay = Replay(ledger, widener) if session.replaying else None
-    ops, graphs = Ops(ledger, places, variables, tracer), Graphs(places, variables, session.plan.gradient_factor)
+    ops, graphs = Ops(ledger, places, variables, tracer), Graphs(places, variables, session.changes.gradient_factor)
     draws, norms = Draws(ledger, places, variables, ops, replay), Norms(ledger, places, replay)
     replicas = Replicas(ledger, places, variables, ops, tracer, replay)
     sessions = Sessions(ledger, places, variables, graphs, draws, norms, tracer, replay)

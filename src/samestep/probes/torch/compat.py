@@ -34,14 +34,13 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return getattr(tensor, "_local_tensor", tensor)
 
 
-def shard_offset(tensor: torch.Tensor) -> int | None:
-    """The flat position of this rank's rows in a tensor that FSDP2 shards, or None if it is whole."""
+def first_row(tensor: torch.Tensor) -> int | None:
+    """The first of this rank's rows in a tensor that FSDP2 shards, or None if it is whole."""
     axes = [axis for axis, placement in enumerate(getattr(tensor, "placements", ())) if placement.is_shard()]
     if not axes or tensor.device_mesh.size(axes[0]) == 1:
         return None
     rows_per_rank = -(-len(tensor) // tensor.device_mesh.size(axes[0]))
-    first_row = min(len(tensor), rows_per_rank * tensor.device_mesh.get_local_rank(axes[0]))
-    return first_row * (tensor.numel() // len(tensor))
+    return min(len(tensor), rows_per_rank * tensor.device_mesh.get_local_rank(axes[0]))
 
 
 def is_row_sharded_only(tensor: torch.Tensor) -> bool:

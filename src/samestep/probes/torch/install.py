@@ -71,7 +71,7 @@ def _adapt(session: Session, devices: Devices) -> None:
     patch.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:
         patch.apply(in_float32(session))
-    if plan.gather_gradients:
+    if plan.changes.gather_gradients:
         patch.apply(differentiable_gather())
 
 
@@ -98,7 +98,7 @@ def _observe(session: Session, devices: Devices) -> None:
     states, gradients = States(session, models), Gradients(session, models)
     steps = Steps(session, models, states, gradients, pacer)
     replay = Replay(session, generators) if session.replaying else None
-    tamer = Tamer(session, generators, replay.draw if replay else None) if plan.tame else None
+    tamer = Tamer(session, generators, replay.draw if replay else None) if plan.fixed_randomness else None
     loaders = Loaders(session, pacer, generators, RecordedBatches(session, replay).feed if replay else None)
     calls = Calls(session, models, states, lineage, cuts, path, pacer, replay.input if replay else None)
     draws = Draws(session, lambda: steps.has_optimizer, tamer.draw if tamer else replay.draw if replay else None)
@@ -116,7 +116,7 @@ def _observe(session: Session, devices: Devices) -> None:
         loaders.after_fetch.append(replay.settle)
         steps.after_creation.append(replay.settle)
         gradients.before_backward.append(replay.before_backward)
-    if replay and plan.shard_statistics:
+    if replay and plan.changes.shard_statistics:
         calls.normalise = replay.normalise_by_shard
     if session.is_reference:
         calls.on_entering.append(partial(match_names, session, models, states, steps.optimises))

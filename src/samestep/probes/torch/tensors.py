@@ -1,6 +1,7 @@
 """Between torch's tensors and the recording's arrays."""
 
 import copy
+import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,7 +9,7 @@ import numpy as np
 import torch
 
 from samestep.probes.torch import compat
-from samestep.recording.events import Blob, Summary
+from samestep.recording.events import Blob, Piece, Summary
 from samestep.recording.sketch import sketch
 from samestep.recording.store import describe
 
@@ -47,11 +48,19 @@ def blob_of(tensor: torch.Tensor) -> tuple[Blob, np.ndarray]:
     return describe(array, dtype_name(tensor)), array
 
 
+def piece_of(tensor: torch.Tensor) -> Piece | None:
+    first_row = compat.first_row(tensor)
+    if first_row is None:
+        return None
+    return Piece(tuple(tensor.shape), (first_row, *(0 for _ in tensor.shape[1:])))
+
+
 def sketch_of(tensor: torch.Tensor, array: np.ndarray | None = None) -> np.ndarray:
     array = to_array(tensor) if array is None else array
     if array.dtype.kind == "c":
         return sketch(array.reshape(-1).view(array.real.dtype))
-    return sketch(array, dtype_name(tensor), compat.shard_offset(tensor) or 0, tensor.numel())
+    offset = (compat.first_row(tensor) or 0) * math.prod(tensor.shape[1:])
+    return sketch(array, dtype_name(tensor), offset, tensor.numel())
 
 
 def summarise(tensor: torch.Tensor) -> Summary:

@@ -79,7 +79,7 @@ def _describe(trained: list[torch.Tensor]) -> Model:
             # Each rank rightly keeps BatchNorm figures of its own, and a cache is not saved with the model.
             for key in () if compat.is_batch_norm(module) else compat.persistent_buffers(module):
                 model.holders.append((_unwrapped(f"{path}.{key}"), module, key))
-    model.parameters = [(name, p) for name, p in named.values() if compat.shard_offset(p) is None]
+    model.parameters = [(name, p) for name, p in named.values() if compat.first_row(p) is None]
     return model
 
 

@@ -13,7 +13,7 @@ from samestep.recording.events import Input
 class Widener:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._done = not session.is_reference or session.plan.first_shard
+        self._done = not session.is_reference or session.changes.first_shard
         self._raised: dict[int, int] = {}
 
     def patches(self) -> list[Patch]:

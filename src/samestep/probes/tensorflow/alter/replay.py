@@ -34,7 +34,7 @@ class Replay:
             return None  # the analysis sees both shapes, and will not call this the same
         array = session.store.get(value.blob)
         if value.kind == "parameter":
-            nudge(array, name, session.plan.nudge)
+            nudge(array, name, session.changes.nudge)
         return array
 
     def argument(

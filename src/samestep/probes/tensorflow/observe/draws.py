@@ -76,7 +76,7 @@ class Draws:
         if self._replay:
             array, match = self._replay.draw(rank, key, index, array)
         else:
-            if session.plan.tame and array.size and (array.dtype.kind == "f" or array.size <= 2):
+            if session.plan.fixed_randomness and array.size and (array.dtype.kind == "f" or array.size <= 2):
                 # One value for all ranks. The largest keeps every unit, if it is a dropout mask.
                 array = np.full_like(array, self._tamed.setdefault((key, index), array.max()))
             session.store.put(array)

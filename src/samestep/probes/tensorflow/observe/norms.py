@@ -44,7 +44,7 @@ class Norms:
         sites = tuple(filter(None, (self._places.made_at(layer), self._places.here().site)))
         key, rank = str(sites[:1]) + (layer.name if eager else ""), compat.replica() or 0
         pieces: Any = 1
-        if self._replay and self._session.plan.shard_statistics:
+        if self._replay and self._session.changes.shard_statistics:
             pieces = self._replay.shard_rows(key, len(inputs)) if eager else len(self._session.source.ranks)
         if pieces == 1:
             output = original(layer, inputs, training, mask)

@@ -160,7 +160,7 @@ class Replicas:
             self._ops.thread.in_backward = False
         if any(entries):
             with self._session.mute():
-                result = scale_gradients(result, self._session.plan.gradient_factor)
+                result = scale_gradients(result, self._session.changes.gradient_factor)
         pairs = [(e, g) for e, g in zip(entries, tf.nest.flatten(result)) if e and g is not None]
         if pairs and self._session.observing:
             losses, rank = tf.nest.flatten(target), compat.replica() or 0

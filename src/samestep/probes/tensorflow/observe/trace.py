@@ -49,7 +49,7 @@ class Tracer:
 
     @property
     def tracing(self) -> bool:
-        return self._ledger.session.step == self._ledger.session.plan.trace_step
+        return self._ledger.session.step == self._ledger.session.changes.trace_step
 
     def producer(self, rank: int, identity: Hashable) -> int | None:
         op = self._producers.get((rank, identity))

@@ -13,7 +13,7 @@ class Widener:
     def __init__(self, session: Session, models: Models) -> None:
         self._session = session
         self._models = models
-        self._done = session.plan.deal or session.plan.first_shard
+        self._done = session.changes.one_by_one or session.changes.first_shard
 
     def at_optimizer(self) -> None:
         if not self._session.source.ranks[0].of(Fetch):

@@ -96,7 +96,7 @@ class Devices:
     def _count(self, original: Original) -> int:
         if called_by_torch():
             return original()
-        if count := self._session.plan.visible_devices:
+        if count := self._session.changes.visible_devices:
             self._session.note("altered", f"the 1-rank run saw {count} GPUs, since the script does not start with one")
         return count or self._session.num_devices
 

@@ -122,7 +122,7 @@ class Distributed:
         from_environment = os.environ.get("WORLD_SIZE") == str(size)
         os.environ["WORLD_SIZE"] = "1"
         names = constants.rewrite(session, "world-size", size, 1)
-        if not names and not from_environment and not session.plan.leave_alone:
+        if not names and not from_environment and not session.changes.leave_alone:
             session.refuse(f"it hard-codes a world size of {size}")
         session.note("altered", f"{', '.join(names) or 'WORLD_SIZE'} went from {size} to 1 in the reference")
 

@@ -40,13 +40,13 @@ class RecordedBatches:
             streams = streams[:1]
         elif training:
             streams = session.source.arranged(self._by_shard(key, streams))
-        orders = session.plan.row_order.get(key, [])
+        orders = session.changes.row_order.get(key, [])
         # One device evaluates each sample once.
         surplus = Counter() if training else repeated_samples(session.source.ranks, key)
         for number, turn in enumerate(itertools.zip_longest(*streams)):
             # A batch that was not stored lies outside the compared steps, and any other will do.
             fetches = [fetch if fetch.stored else stream[0] for fetch, stream in zip(turn, streams) if fetch]
-            for group in [[fetch] for fetch in fetches] if session.plan.deal and training else [fetches]:
+            for group in [[fetch] for fetch in fetches] if session.changes.one_by_one and training else [fetches]:
                 pairs = [pair for fetch in group for pair in zip(fetch.samples, self._samples(fetch))]
                 kept = [pair for pair in pairs if not _take(surplus, pair[0])]
                 if not kept:
@@ -58,7 +58,7 @@ class RecordedBatches:
                 batch = self._collate(loader, [sample for _, sample in kept], training)
                 if training:
                     self._replay.fed(len(fetches) == len(streams) and whole, before)
-                if training and session.plan.pad_globally:
+                if training and session.changes.pad_globally:
                     batch = self._own_rows(loader, key, number, batch)
                 if training and self._replay.collates_at_random:
                     batch = self._as_collated(group, batch)

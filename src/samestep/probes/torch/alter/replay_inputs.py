@@ -106,7 +106,7 @@ class Replay:
         self.note_chance()
         if match == "differs":
             self._other_data |= to_model and (not self._whole_batches or self.collates_at_random)
-        handed_over = match == "misaligned" and self._session.plan.hand_over
+        handed_over = match == "misaligned" and self._session.changes.hand_over
         if not (self._other_data or self._chance or handed_over):
             return tensor, match, padded
         replacement = parts[0] if common else self.rows.join(parts, own)

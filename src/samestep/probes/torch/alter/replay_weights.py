@@ -23,5 +23,5 @@ def force_weights(session: Session, models: Models, model: str, moment: str) -> 
         if array.shape != tuple(compat.local(tensor).shape):
             continue  # the analysis sees both shapes, and will not call this the same
         if kind == "parameter":
-            nudge(array, name, session.plan.nudge)
+            nudge(array, name, session.changes.nudge)
         overwrite(tensor, array)

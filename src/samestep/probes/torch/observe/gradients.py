@@ -115,7 +115,7 @@ class Gradients:
         return self._run(False, original, outputs, inputs, *args, **kwargs)
 
     def _shrunk(self, outputs: Any) -> Any:
-        factor = self._session.plan.gradient_factor
+        factor = self._session.changes.gradient_factor
         if factor == 1:
             return outputs
         with self._session.mute(), torch.enable_grad():

@@ -84,10 +84,10 @@ class Loaders:
         """The reference reads the ranks' batches, so its schedules must count those too."""
         own = original(loader)
         session = self._session
-        if not session.is_reference or session.muted or session.plan.own_length or loader not in self._created:
+        if not session.is_reference or session.muted or session.changes.own_length or loader not in self._created:
             return own
         theirs = session.source.num_batches(*self._created[loader])
-        return own if theirs is None else theirs * (len(session.source.ranks) if session.plan.deal else 1)
+        return own if theirs is None else theirs * (len(session.source.ranks) if session.changes.one_by_one else 1)
 
     def _index_sampler(self, original: Original, loader: DataLoader) -> Any:
         sampler = original(loader)
@@ -218,7 +218,7 @@ class Loaders:
             session.emit(EpochEnd(session.step, current.key))
             raise
         # Before the observed steps, one batch is enough for a replay to repeat.
-        wanted = not session.replaying and not session.overtime and (session.observing or not current.fetched)
+        wanted = not session.replaying and not session.past_window and (session.observing or not current.fetched)
         wanted |= not session.replaying and session.step == session.plan.from_step - 1  # it may be fetched ahead
         stored = session.store.put(parcel.pickled) if wanted and parcel.pickled else None
         session.emit(Fetch(session.step, current.key, parcel.digests, stored))

@@ -10,7 +10,7 @@ from samestep.probes.room import require_room
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
-from samestep.probes.torch.tensors import blob_of, dtype_name, sketch_of
+from samestep.probes.torch.tensors import blob_of, dtype_name, piece_of, sketch_of
 from samestep.recording.events import Site, State, Value
 
 Moment = Literal["train", "eval", "updated"]
@@ -137,7 +137,7 @@ class States:
             blob,
             self._latest[name][1],
             "frozen" if kind == "parameter" and not tensor.requires_grad else kind,
-            sharded=compat.shard_offset(tensor) is not None,
+            piece=piece_of(tensor),
             written_at=written_at,
             written_outside=written_outside,
         )
@@ -146,5 +146,5 @@ class States:
         session = self._session
         sizes = [(tensor.numel() * tensor.element_size(), tensor.requires_grad) for tensor in tensors]
         on_host = all(compat.local(tensor).device.type == "cpu" for tensor in tensors)
-        sharded = any(compat.shard_offset(tensor) is not None for tensor in tensors)
+        sharded = any(compat.first_row(tensor) is not None for tensor in tensors)
         require_room(session, model, sizes, on_host * (1 if sharded else session.num_devices))

@@ -17,7 +17,7 @@ from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.state import States
-from samestep.probes.torch.tensors import blob_of, sketch_of, tensors_in, to_array
+from samestep.probes.torch.tensors import blob_of, piece_of, sketch_of, tensors_in, to_array
 from samestep.recording.events import Landmark, Update, Value
 from samestep.recording.store import digest
 
@@ -170,7 +170,7 @@ class Steps:
                 optimizer_state={
                     name: digest("".join(digest(to_array(entry)) for entry in tensors_in(state)).encode())
                     for name, parameter in named.items()
-                    if compat.shard_offset(parameter) is None and (state := optimizer.state.get(parameter))
+                    if compat.first_row(parameter) is None and (state := optimizer.state.get(parameter))
                 },
                 clip_site=gradients.clip_site,
                 edits=tuple(gradients.edits),
@@ -201,7 +201,7 @@ def _gradient(gradient: torch.Tensor, scale: torch.Tensor | None) -> Value:
     blob, array = blob_of(gradient)
     with np.errstate(all="ignore"):
         sketch = sketch_of(gradient, array) / np.float32(1 if scale is None else float(scale))
-    return Value(blob, sketch, "gradient", sharded=compat.shard_offset(gradient) is not None)
+    return Value(blob, sketch, "gradient", piece=piece_of(gradient))
 
 
 def settings_of(optimizer: Optimizer) -> tuple[dict[str, float], ...]:

@@ -25,7 +25,7 @@ class Tracer:
 
     @property
     def tracing(self) -> bool:
-        return self._session.step == self._session.plan.trace_step
+        return self._session.step == self._session.changes.trace_step
 
     def producer(self, tensor: torch.Tensor) -> int | None:
         return self._producers.get(compat.storage_key(tensor))
@@ -73,13 +73,13 @@ class Tracer:
         instance = f"{key}|{session.count('op', key, session.tower)}"
         inputs = tuple(dict.fromkeys(n for tensor in operands if (n := self.producer(tensor)) is not None))
         summaries = tuple(summarise(tensor) for tensor in operands[:4])
-        before = _frozen((str(op), args, kwargs)) if instance == session.plan.suspect else None
+        before = _frozen((str(op), args, kwargs)) if instance == session.changes.suspect else None
         result = call()
         outputs = tensors_in(result) or (tensors_in(args[0]) if compat.mutates(op) else [])
         if not outputs or outputs[0].is_meta:
             return result
-        if instance in session.plan.graft:
-            self._graft(outputs[0], session.plan.graft[instance])
+        if instance in session.changes.replaced_outputs:
+            self._graft(outputs[0], session.changes.replaced_outputs[instance])
         stored = None
         if before is not None:
             stored = session.store.put(_frozen((before, outputs[0])))
@@ -105,9 +105,9 @@ class Tracer:
 
     def _graft(self, output: torch.Tensor, stored: str) -> None:
         session = self._session
-        shape = (-1, *output.shape) if session.plan.graft_rows else tuple(output.shape)
+        shape = (-1, *output.shape) if session.changes.replace_by_rank else tuple(output.shape)
         array = session.store.get(Blob(stored, to_array(output).dtype.name, shape))
-        if session.plan.graft_rows:
+        if session.changes.replace_by_rank:
             array = array[session.rank]
         with compat.unobserved():
             output.copy_(from_array(array, output))
