@@ -9,7 +9,7 @@ from scripts import script
 from samestep.causes import catalogue
 from samestep.cli.main import build_parser
 from samestep.render.terminal import finding_as_text
-from samestep.rules.registry import CAUSES
+from samestep.rules.registry import rules
 from samestep.testing import assert_same
 
 ROOT = Path(__file__).parent.parent
@@ -83,7 +83,7 @@ def test_a_bad_project_setting_is_named(cli, workspace):
     assert "takes two lists" in cli("check", "train.py").stderr
 
 
-@pytest.mark.parametrize("cause", sorted({*CAUSES, *catalogue()}))
+@pytest.mark.parametrize("cause", sorted({*rules(), *catalogue()}))
 def test_each_cause_has_its_page(cause):
     headings = re.findall(r"^## (.*)", catalogue()[cause].page, re.M)
     assert catalogue()[cause].page.startswith(f"# {cause}\n")

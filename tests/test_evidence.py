@@ -6,8 +6,6 @@ from textwrap import dedent
 import pytest
 from scripts import AVERAGE, OWN_SEED, no_loader, script
 
-from samestep.pipeline.runs import Runs
-
 SUM = "for p in net.parameters():\n    dist.all_reduce(p.grad)\n"
 OBSERVED = "torch._C._len_torch_dispatch_stack()"
 CUDA = {"start": 'dist.init_process_group("nccl" if torch.cuda.is_available() else "gloo")'}
@@ -389,15 +387,12 @@ def test_a_replayed_draw_stays_within_the_bounds_that_the_script_gave(check):
     assert check(script(loss=loss, before=OWN_SEED)).verdict == "same"
 
 
-def test_a_script_that_is_saved_during_the_check_gets_no_verdict(check, monkeypatch):
-    replay = Runs.first_reference
+def test_a_script_that_is_saved_during_the_check_gets_no_verdict(check):
+    def save_before_the_replay(progress):
+        if progress == "replaying on 1 rank":
+            Path("train.py").write_text(script(loss="loss = 2 * F.cross_entropy(model(x), y)"))
 
-    def save_then_replay(runs, last_step):
-        Path("train.py").write_text(script(loss="loss = 2 * F.cross_entropy(model(x), y)"))
-        return replay(runs, last_step)
-
-    monkeypatch.setattr(Runs, "first_reference", save_then_replay)
-    report = check(script())
+    report = check(script(), progress=save_before_the_replay)
     assert (report.verdict, report.findings) == ("inconclusive", ())
     assert report.reason.startswith("train.py changed during the check")
 

@@ -3,7 +3,7 @@
 import pytest
 from scripts import AVERAGE, OWN_SEED, no_loader, reducing_optimizer, script, sequences, shuffled_shard
 
-from samestep.rules.registry import CAUSES
+from samestep.rules.registry import rules
 
 BATCH_NORM = "net = nn.Sequential(nn.Linear(10, 16), nn.BatchNorm1d(16), nn.Tanh(), nn.Linear(16, 4))  # here"
 WEIGHTED = "loss = F.cross_entropy(model(x), y, weight=torch.tensor([1, 5, 0.2, 2]))  # here"
@@ -259,7 +259,7 @@ def test_the_cause_is_named_and_located(check, name):
 
 
 def test_every_cause_has_a_script_here_or_a_recording_or_a_watched_run():
-    assert set(CAUSES) - {name.partition("/")[0] for name in FAULTS} == {"transport-hang", "gradient-outlier"}
+    assert set(rules()) - {name.partition("/")[0] for name in FAULTS} == {"transport-hang", "gradient-outlier"}
 
 
 def test_a_second_fault_shows_behind_batch_norm_even_when_that_is_allowed(check):

@@ -27,10 +27,14 @@ from samestep.recording.reader import Process, Recording
 from samestep.recording.sketch import BLOCK, sketch
 from samestep.recording.store import describe
 from samestep.recording.writer import Writer
-from samestep.rules.registry import judge
+from samestep.rules import judging
 
 SITE = Site("train.py", 7)
 SEEDS = range(12)
+
+
+def judge(evidence):
+    return judging.judge(evidence).findings
 
 
 def value(array, kind="parameter"):
@@ -55,7 +59,7 @@ def findings(locals_, applied, expected, match="equal"):
     count = len(locals_)
     ranks = [process(r, count, *step(applied, local, np.full(4, r))) for r, local in enumerate(locals_)]
     reference = process(0, 1, *step(expected, expected, np.zeros(4 * count), match))
-    return judge(Evidence(Recording(processes=ranks), Recording(processes=[reference])))
+    return judge(Evidence.of(Recording(processes=ranks), Recording(processes=[reference])))
 
 
 def causes(*gradients):
@@ -92,22 +96,22 @@ def test_equal_inputs_are_duplicated_data_only_in_a_step_that_finished(finished)
     ones = np.ones(3000)
     *forward, update = step(ones, ones, np.zeros(4))
     events = [*forward, update] if finished else forward
-    found = judge(Evidence(Recording(processes=[process(rank, 2, *events) for rank in range(2)])))
+    found = judge(Evidence.of(Recording(processes=[process(rank, 2, *events) for rank in range(2)])))
     assert [finding.cause for finding in found] == (["data-duplicated"] if finished else [])
 
 
 def test_the_odd_one_of_three_replicas_is_named():
     ones = np.ones(3000)
     ranks = [process(r, 3, *step(ones, ones, np.full(4, r), weight=2.0 if r == 1 else 1.0)) for r in range(3)]
-    (finding,) = judge(Evidence(Recording(processes=ranks)))
+    (finding,) = judge(Evidence.of(Recording(processes=ranks)))
     assert (finding.cause, finding.ranks, finding.subjects) == ("init-differs", (1,), ("w",))
 
 
 def test_equal_calls_that_never_return_are_the_transports_fault_but_only_after_waiting():
     call = Collective(1, "0", (0, 1), 0, "all_reduce", 8, "float32", SITE)
     ranks = Recording(processes=[process(rank, 2, call) for rank in range(2)])
-    assert judge(Evidence(ranks)) == ()
-    assert [finding.cause for finding in judge(Evidence(ranks, stalled=True))] == ["transport-hang"]
+    assert judge(Evidence.of(ranks)) == ()
+    assert [finding.cause for finding in judge(Evidence.of(ranks, stalled=True))] == ["transport-hang"]
 
 
 def test_a_rank_that_we_stopped_is_not_blamed_for_a_call_that_it_never_made():
@@ -116,7 +120,7 @@ def test_a_rank_that_we_stopped_is_not_blamed_for_a_call_that_it_never_made():
     def found(reason):
         return [
             (f.cause, f.ranks)
-            for f in judge(Evidence(Recording(processes=[process(0, 2, call), process(1, 2, End(1, reason))])))
+            for f in judge(Evidence.of(Recording(processes=[process(0, 2, call), process(1, 2, End(1, reason))])))
         ]
 
     assert found("stopped") == []
@@ -128,7 +132,7 @@ def test_a_sum_that_is_wrong_alike_on_every_rank_is_caught():
 
     def found(total):
         ranks = [process(rank, 2, call, Completed(1, "0", 0, np.array(total), ("d",))) for rank in range(2)]
-        return [finding.cause for finding in judge(Evidence(Recording(processes=ranks)))]
+        return [finding.cause for finding in judge(Evidence.of(Recording(processes=ranks)))]
 
     assert found([2.0, 2.000001]) == []
     assert found([2.0, 1.0]) == ["collective-corrupt"]
@@ -183,7 +187,7 @@ def test_a_weighting_that_only_takes_noise_under_the_tolerance_is_no_cause(seed)
 def test_a_recording_of_each_format_still_opens_and_is_judged(version):
     folder = Path(__file__).parent / "data" / f"recording-{version}"
     ranks, reference = (reader.read(folder / name) for name in ("ranks", "reference"))
-    assert [finding.cause for finding in judge(Evidence(ranks, reference))] == ["gradient-scale"]
+    assert [finding.cause for finding in judge(Evidence.of(ranks, reference))] == ["gradient-scale"]
 
 
 def test_a_newer_format_is_refused(workspace):

@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from samestep.api import check
+    from samestep.api import check, judge
     from samestep.errors import UsageError
     from samestep.findings import Finding, Report
     from samestep.logs.compare import compare
@@ -12,11 +12,12 @@ if TYPE_CHECKING:
     from samestep.watching.start import watch
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Report", "StepResult", "Towers", "UsageError", "check", "compare", "watch"]
+__all__ = ["Finding", "Report", "StepResult", "Towers", "UsageError", "check", "compare", "judge", "watch"]
 
 # Loaded on first use: every process of a checked run imports this package.
 _HOMES = {
     "check": "api",
+    "judge": "api",
     "compare": "logs.compare",
     "watch": "watching.start",
     "Finding": "findings",

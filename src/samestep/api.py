@@ -1,11 +1,12 @@
-"""`check` for Python programs."""
+"""`check` and `judge` for Python programs."""
 
 import os
 from collections.abc import Callable, Iterable, Sequence
+from pathlib import Path
 
 from samestep.findings import Report
 from samestep.launch.command import parse
-from samestep.pipeline.check import run_check
+from samestep.pipeline.check import judge_again, run_check
 from samestep.pipeline.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, Options, project_settings
 
 CommandLine = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
@@ -45,6 +46,14 @@ def check(
         keep=keep,
     )
     return run_check(options, progress, on_interrupt)
+
+
+def judge(folder: str | os.PathLike[str], *, allow: Iterable[str] = (), ignore: Iterable[str] = ()) -> Report:
+    """Judges a check again from the folder that `keep=True` left, as `samestep judge` does. Nothing is run.
+
+    `allow` and `ignore` are added to the check's own. Raises UsageError if the folder holds no whole check.
+    """
+    return judge_again(Path(folder), frozenset(_listed(allow)), tuple(_listed(ignore)))
 
 
 def _listed(words: Iterable[str]) -> list[str]:

@@ -12,6 +12,7 @@ Verdict = Literal["same", "different", "inconclusive"]
 EXIT_CODES: dict[Verdict, int] = {"same": 0, "different": 1, "inconclusive": 3}
 MAX_LOCATIONS = 3
 MAX_LIBRARY_LOCATIONS = 2
+Place = tuple[Site | None, str]  # a line that a finding may point at, and what to say of it
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Finding:
     variant: str = ""  # which form of the cause this is, where its forms need different fixes
 
 
-def at(*candidates: tuple[Site | None, str]) -> tuple[Location, ...]:
+def at(*candidates: Place) -> tuple[Location, ...]:
     """The first few distinct lines among (site, label) pairs, best first, and the lines of libraries behind them."""
     own: dict[tuple[str, int], Location] = {}
     libraries: dict[tuple[str, int], Location] = {}
@@ -67,9 +68,15 @@ def at(*candidates: tuple[Site | None, str]) -> tuple[Location, ...]:
     return (*list(own.values())[:MAX_LOCATIONS], *libraries.values())
 
 
+def unlabelled(sites: Iterable[Site | None]) -> list[Place]:
+    return [(site, "") for site in sites]
+
+
 def verdict(findings: Iterable[Finding], reason: str) -> Verdict:
     """`reason` says why the absence of an error would prove nothing."""
-    return "different" if any(f.severity == "error" for f in findings) else "inconclusive" if reason else "same"
+    if any(finding.severity == "error" for finding in findings):
+        return "different"
+    return "inconclusive" if reason else "same"
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from samestep.findings import Finding, RuleStatus
 
 @dataclass(frozen=True)
 class Passed:
-    """The rule looked, and found `topic` in order. With no topic, the run has nothing that it applies to."""
+    """The rule looked, and found `topic` in order. With no topic, there is nothing to list."""
 
     topic: str = ""
 

@@ -12,15 +12,15 @@ Call = tuple[str, Site | None]  # a module, a collective or the backward pass, a
 
 
 @dataclass(frozen=True)
-class Skipped:
+class SkippedCall:
     what: str
-    site: Site | None
-    branch: Site | None
+    site: Site
+    branch: Site
     made_by: int
     skipped_by: int
 
 
-def skipped_call(ranks: Recording, mismatch: Mismatch, blamed: int, code: UserCode) -> Skipped | None:
+def skipped_call(ranks: Recording, mismatch: Mismatch, blamed: int, code: UserCode) -> SkippedCall | None:
     other = next((rank for rank, call in mismatch.calls.items() if rank != blamed and call), None)
     if other is None or mismatch.calls[blamed] is None:
         return None
@@ -28,22 +28,30 @@ def skipped_call(ranks: Recording, mismatch: Mismatch, blamed: int, code: UserCo
     changes = difflib.SequenceMatcher(None, one, two, autojunk=False).get_opcodes()
     # The latest first: what one rank did alone earlier, such as an evaluation, needed no collective.
     for kind, start, end, other_start, other_end in reversed(changes):
-        candidates = [(call, blamed, other) for call in one[start:end][:1]]
-        candidates += [(call, other, blamed) for call in two[other_start:other_end][:1]]
-        found = [Skipped(*call, code.branch_before(call[1]), *who) for call, *who in candidates if kind != "equal"]
-        if guarded := [entry for entry in found if entry.branch]:
-            # Of two, the one that a branch encloses more tightly.
-            return min(
-                guarded, key=lambda entry: entry.site.line - entry.branch.line if entry.site and entry.branch else 0
-            )
+        if kind == "equal":
+            continue
+        found = _behind_a_branch(one[start:end], code, blamed, other)
+        found += _behind_a_branch(two[other_start:other_end], code, other, blamed)
+        if found:
+            return min(found, key=lambda entry: entry.site.line - entry.branch.line)  # the one enclosed more tightly
     return None
+
+
+def _behind_a_branch(calls: list[Call], code: UserCode, made_by: int, skipped_by: int) -> list[SkippedCall]:
+    """The first of these calls, if an `if` decides whether it is made."""
+    for what, site in calls[:1]:
+        if site and (branch := code.branch_before(site)):
+            return [SkippedCall(what, site, branch, made_by, skipped_by)]
+    return []
 
 
 def _calls(process: Process, last: Collective | None) -> list[Call]:
     """What a rank called in the step of its last collective, up to that one."""
+    if last is None:
+        return []
     known = {call.number: (call.module, call.site) for call in process.of(ModuleCall)}
     found: list[Call] = []
-    for collective in process.of(Collective, last.step) if last else []:
+    for collective in process.of(Collective, last.step):
         found += [known[number] for number in collective.path]
         # A wrapper's own collectives have the line of the call that set them off.
         if not collective.in_backward and (not found or found[-1][1] != collective.site):

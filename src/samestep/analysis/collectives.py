@@ -1,6 +1,7 @@
 """Lines up the ranks' collectives: where they disagree, who waits, and whether the values arrived."""
 
 from collections import defaultdict
+from collections.abc import Hashable, Iterator, Mapping
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,6 +10,9 @@ from samestep.recording.events import HALF_EPSILONS, Collective, Completed, End,
 from samestep.recording.reader import Process, Recording
 
 SIZED = ("all_reduce", "broadcast", "reduce", "reduce_scatter")
+NUM_RECENT = 8  # a rank cannot get far ahead of one that waits for it
+SUM_FLOOR = 1e-4  # a float32 checksum adds up millions of values
+ROUNDINGS_PER_RANK = 4  # in half precision
 
 
 @dataclass(frozen=True)
@@ -20,6 +24,19 @@ class Mismatch:
     @property
     def step(self) -> int:
         return min(call.step for call in self.calls.values() if call)
+
+
+@dataclass(frozen=True)
+class Corruption:
+    """A call whose result is not what its inputs make."""
+
+    call: Collective
+    ranks: list[int]  # those that got it wrong
+    how: str
+
+    @property
+    def step(self) -> int:
+        return self.call.step
 
 
 def rounds(recording: Recording) -> list[dict[int, Collective]]:
@@ -44,7 +61,7 @@ def at_rest(recording: Recording) -> bool:
 
 def is_finishing(recording: Recording) -> bool:
     """Whether a rank is still in a call that another has already left, and so is about to leave it too."""
-    done = {(call.group, call.number) for rank in recording.ranks for call in rank.of(Completed)[-8:]}
+    done = {(call.group, call.number) for rank in recording.ranks for call in rank.of(Completed)[-NUM_RECENT:]}
     return any((call.group, call.number) in done for call in filter(None, map(pending, recording.ranks)))
 
 
@@ -82,7 +99,7 @@ def first_mismatch(recording: Recording) -> Mismatch | None:
 def waiting_in_conflict(recording: Recording) -> bool:
     """A quick test, for a run in progress: some rank waits in a call that another has contradicted."""
     for call in filter(None, map(pending, recording.ranks)):
-        recent = [other for rank in recording.ranks for other in rank.of(Collective)[-8:]]
+        recent = [other for rank in recording.ranks for other in rank.of(Collective)[-NUM_RECENT:]]
         if conflicts([other for other in recent if (other.group, other.number) == (call.group, call.number)]):
             return True
     return False
@@ -103,8 +120,7 @@ def describe_waiting(recording: Recording) -> str:
     )
 
 
-def first_corruption(recording: Recording) -> tuple[Collective, list[int], str] | None:
-    """A call whose result is not what its inputs make, the ranks that got it wrong, and how."""
+def first_corruption(recording: Recording) -> Corruption | None:
     results = {
         (rank.start.rank, done.group, done.number): done for rank in recording.ranks for done in rank.of(Completed)
     }
@@ -114,25 +130,27 @@ def first_corruption(recording: Recording) -> tuple[Collective, list[int], str] 
         if len(done) < len(first.members) or conflicts(list(calls.values())):
             continue
         sent = [calls[member] for member in first.members]
-        if first.kind == "all_reduce" and (wrong := _wrong_sums(sent, done)):
-            return first, wrong, "is not the sum of what the ranks sent"
-        expected = tuple(call.digest for call in sent)
-        if first.kind == "all_gather" and all(expected) and (wrong := [r for r in done if done[r].digests != expected]):
-            return first, wrong, "is not what the ranks sent"
-        if (
-            first.kind == "broadcast"
-            and all(expected)
-            and (wrong := [r for r in done if done[r].digests[0] not in expected])
-        ):
-            return first, wrong, "is not what was sent"
-        if first.kind == "all_reduce" and (wrong := odd_ones({rank: result.digests for rank, result in done.items()})):
-            return first, wrong, "is not the same on all ranks"
+        for wrong, how in _tests(sent, done):
+            if wrong:
+                return Corruption(first, wrong, how)
     return None
+
+
+def _tests(sent: list[Collective], done: dict[int, Completed]) -> Iterator[tuple[list[int], str]]:
+    """For each test that a call of this kind allows: the ranks that fail it, and what that means."""
+    kind, digests = sent[0].kind, tuple(call.digest for call in sent)
+    if kind == "all_reduce":
+        yield _wrong_sums(sent, done), "is not the sum of what the ranks sent"
+        yield odd_ones({rank: result.digests for rank, result in done.items()}), "is not the same on all ranks"
+    if kind == "all_gather" and all(digests):
+        yield [rank for rank, result in done.items() if result.digests != digests], "is not what the ranks sent"
+    if kind == "broadcast" and all(digests):
+        yield [rank for rank, result in done.items() if result.digests[0] not in digests], "is not what was sent"
 
 
 def sum_tolerance(dtype: str, num_ranks: int) -> float:
     """What rounding can do to a checksum, as a share of the size of what was sent."""
-    return max(1e-4, 4 * num_ranks * HALF_EPSILONS.get(dtype, 0))
+    return max(SUM_FLOOR, ROUNDINGS_PER_RANK * num_ranks * HALF_EPSILONS.get(dtype, 0))
 
 
 def _wrong_sums(sent: list[Collective], done: dict[int, Completed]) -> list[int]:
@@ -145,14 +163,19 @@ def _wrong_sums(sent: list[Collective], done: dict[int, Completed]) -> list[int]
     limit = sum_tolerance(sent[0].dtype, len(sent)) * (
         np.linalg.norm(stacked, axis=1).sum() + sum(call.magnitude for call in sent)
     )
-    may_overflow = sent[0].dtype == "float16"
-    errors = {rank: np.linalg.norm(r.checksum - stacked.sum(0)) for rank, r in done.items() if r.checksum is not None}
-    return [rank for rank, error in errors.items() if (error > limit if np.isfinite(error) else not may_overflow)]
+
+    def is_wrong(checksum: np.ndarray) -> bool:
+        error = np.linalg.norm(checksum - stacked.sum(0))
+        if not np.isfinite(error):
+            return sent[0].dtype != "float16"  # which may overflow honestly
+        return bool(error > limit)
+
+    return [rank for rank, result in done.items() if result.checksum is not None and is_wrong(result.checksum)]
 
 
-def odd_ones(values: dict[int, object]) -> list[int]:
+def odd_ones(values: Mapping[int, Hashable]) -> list[int]:
     """The ranks outside the majority, or all of them if they differ and there is none."""
-    groups: dict[object, list[int]] = defaultdict(list)
+    groups: dict[Hashable, list[int]] = defaultdict(list)
     for rank, value in values.items():
         groups[value].append(rank)
     largest = max(groups.values(), key=len, default=[])

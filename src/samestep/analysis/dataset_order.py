@@ -9,6 +9,7 @@ from samestep.analysis.samples import Pass
 MIN_MOVED = 8  # ranks that generate their own samples may make a few alike by chance
 TWIN_MARGIN = 4  # ranks must share this many times more samples than the data's own twins would give
 ENOUGH_TO_TELL = 25  # two shuffles that are expected to share this many all but surely share MIN_MOVED
+UNRELATED = 0.25  # in a shuffle, most samples move by a distance of their own
 Rows = tuple[tuple[str, ...], ...]
 
 
@@ -31,7 +32,9 @@ def reshuffle(found: Sequence[Pass]) -> Reshuffle | None:
         num_twins = max(len(first.census.samples) - len(ours), len(other.census.samples) - len(theirs))
         # A list that is repeated on purpose and then cut shifts its samples all alike.
         shifts = {one - two for one, two in moved}
-        if len(moved) >= max(MIN_MOVED, TWIN_MARGIN * num_twins) and len(shifts) >= max(MIN_MOVED, len(moved) / 4):
+        if len(moved) >= max(MIN_MOVED, TWIN_MARGIN * num_twins) and len(shifts) >= max(
+            MIN_MOVED, len(moved) * UNRELATED
+        ):
             read, read_too = set(first.order.indices.tolist()), set(other.order.indices.tolist())
             return Reshuffle(rank, len(moved), sum(one in read and two in read_too for one, two in moved))
     return None

@@ -6,13 +6,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
-from samestep.analysis.joining import in_turn
+from samestep.analysis import op_kinds
+from samestep.analysis.op_kinds import is_a
+from samestep.analysis.shards import Shards
 from samestep.recording.events import Backward, Op, Summary
 from samestep.recording.reader import Process, Recording
 
-RELATIVE = 1e-4
+SAME_OUTPUT = 1e-4  # far above what another order of summing does to an op's totals
+SAME_TOTAL = SAME_OUTPUT / 10  # where one total is all that can be compared
 LIKE_A_MEAN = 0.25  # a shard's own statistic lies this near the whole batch's, and its share of a sum does not
-COUNTING = ("arange", "eye", "range")
 # rows: the shards' outputs side by side are the reference's. same, sum, mean: each is, or their sum or mean is.
 Relation = Literal["rows", "same", "sum", "mean", "broken", "unknown"]
 
@@ -26,7 +28,7 @@ class Pair:
 
     @property
     def instance(self) -> str:
-        return f"{self.reference.key}|{self.index}"
+        return self.reference.instance(self.index)
 
     @property
     def per_sample(self) -> bool:
@@ -39,9 +41,16 @@ class Pair:
         sizes = [math.prod(shard.output.shape) for shard in self.shards]
         return self.per_sample and sum(sizes) < math.prod(self.reference.output.shape)
 
+    @property
+    def is_statistic(self) -> bool:
+        """Whether the op reduces a shard's rows to a figure that one device does not get."""
+        shapes = [operand.shape for operand in self.reference.operands]
+        reduces = any([operand.shape for operand in shard.operands] != shapes for shard in self.shards)
+        return reduces and not self.reference.backward and not self.per_sample and self.relation != "same"
+
 
 def _near(one: float, other: float, scale: float) -> bool:
-    return abs(one - other) <= RELATIVE * scale
+    return abs(one - other) <= SAME_OUTPUT * scale
 
 
 def _agree(shards: list[Summary], whole: Summary, factor: float) -> bool:
@@ -63,29 +72,25 @@ def relate(shards: list[Summary], whole: Summary) -> Relation:
     if any(all(_agree([shard], whole, factor) for shard in shards) for factor in factors):
         return "same"
     scale = sum(math.sqrt(shard.squares) for shard in shards)
-    if _near(total, whole.total, scale / 10):
+    if abs(total - whole.total) <= SAME_TOTAL * scale:
         return "sum"
-    return "mean" if _near(total / count, whole.total, scale / count / 10) else "broken"
+    return "mean" if abs(total - count * whole.total) <= SAME_TOTAL * scale else "broken"
 
 
 def pair_up(ranks: Recording, reference: Process, step: int) -> dict[int, Pair]:
     """Each of the reference's ops, by number, with its counterparts."""
-    streams: dict[str, dict[tuple[int, int], list[Op]]] = defaultdict(lambda: defaultdict(list))
-    for rank, process in enumerate(ranks.ranks):
-        for op in process.of(Op, step):
-            streams[op.key][rank, op.tower].append(op)
-    own: dict[str, list[Op]] = defaultdict(list)
+    shards = Shards(ranks.ranks)
+    streams = shards.streams(Op, step)
+    by_key: dict[str, list[Op]] = defaultdict(list)
     for op in reference.of(Op, step):
-        own[op.key].append(op)
+        by_key[op.key].append(op)
     pairs = {}
-    for key, ops in own.items():
-        theirs = list(streams[key].values())
-        if len(theirs) == len(ranks.ranks) == 1:
-            theirs = in_turn(theirs[0], len(ops))
-        aligned = len(theirs) >= len(ranks.ranks) and all(len(stream) == len(ops) for stream in theirs)
+    for key, ops in by_key.items():
+        by_shard = shards.separate(list(streams[step, key].values()), len(ops))
+        aligned = len(by_shard) >= len(ranks.ranks) and all(len(stream) == len(ops) for stream in by_shard)
         for index, op in enumerate(ops):
-            shards = [stream[index] for stream in theirs] if aligned else []
-            pairs[op.number] = Pair(op, index, shards, relate([shard.output for shard in shards], op.output))
+            others = [stream[index] for stream in by_shard] if aligned else []
+            pairs[op.number] = Pair(op, index, others, relate([other.output for other in others], op.output))
     return dict(sorted(pairs.items()))
 
 
@@ -102,7 +107,7 @@ def ancestors(starts: list[int], inputs: Callable[[int], tuple[int, ...]], throu
 
 
 @dataclass(frozen=True)
-class Parting:
+class Divergence:
     """The first op that differs and matters to the loss."""
 
     step: int
@@ -110,21 +115,21 @@ class Parting:
     inputs: list[Pair]
     statistics: list[Pair]  # the reductions over a shard that lead to it, itself included
     feeds_samples: bool  # its result goes back into each sample's own computation
-    grafts: dict[str, str]  # the reference's value for each reduction on the way to the loss
+    global_statistics: dict[str, str]  # the reference's stored value for each reduction on the way to the loss
     positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
     added_to_a_sum: Pair | None = None  # where its result, which does not shrink with the shard, meets one that does
 
     @property
     def is_mean_of_means(self) -> bool:
         """Whether the op averages over a count that differs from shard to shard."""
-        pair, name = self.pair, self.pair.reference.name
+        pair, op = self.pair, self.pair.reference
         if pair.per_sample or self.feeds_samples or pair.reference.backward:
             return False
         if any(entry.per_sample for entry in self.inputs):
-            return ("mean" in name or "loss" in name or "entropy" in name) and len({op.count for op in pair.shards}) > 1
+            return is_a(op, op_kinds.AVERAGES) and len({shard.count for shard in pair.shards}) > 1
         # A sum that carries gradients, divided by a count that does not.
         # Two statistics multiplied entry by entry, as experts' loads and probabilities are, have no count in them.
-        divides = name.startswith("div") or (name.startswith("mul") and math.prod(pair.reference.output.shape) == 1)
+        divides = is_a(op, op_kinds.DIVIDES) or (is_a(op, op_kinds.MULTIPLIES) and math.prod(op.output.shape) == 1)
         return divides and sum(entry.reference.differentiable for entry in self.inputs) == 1
 
     @property
@@ -147,58 +152,62 @@ class Parting:
     def mixes_sum_and_mean(self) -> bool:
         relations = {entry.relation for entry in self.inputs}
         return (
-            self.pair.reference.name.startswith(("add", "sub"))
+            is_a(self.pair.reference, op_kinds.ADDS | op_kinds.SUBTRACTS)
             and "sum" in relations
             and bool(relations & {"mean", "same"})
         )
 
 
-def find_parting(ranks: Recording, reference: Process, step: int) -> Parting | None:
+def find(ranks: Recording, reference: Process, step: int) -> Divergence | None:
     pairs = pair_up(ranks, reference, step)
-    losses = [event.op for event in reference.of(Backward, step) if event.op in pairs and event.op]
-
-    def upstream(starts: list[int], keep: Callable[[Pair], bool]) -> list[Pair]:
-        numbers = ancestors(starts, lambda n: pairs[n].reference.inputs, lambda n: n in pairs and keep(pairs[n]))
-        return [pairs[number] for number in numbers]
-
-    def is_statistic(pair: Pair) -> bool:
-        operands = (shard.operands for shard in pair.shards)
-        reduces = any([s.shape for s in own] != [s.shape for s in pair.reference.operands] for own in operands)
-        return reduces and not pair.reference.backward and not pair.per_sample and pair.relation != "same"
-
-    # A difference that a later op repairs, as a mean weighted afterwards is repaired, does not reach the loss.
-    path = upstream(losses, lambda pair: pair.relation in ("broken", "unknown"))
-    broken = [pair for pair in path if pair.relation == "broken"]
-    if not broken:
-        # A small term can differ, and move the gradient, without showing in the loss's value.
-        path = upstream(losses, lambda _: True)
-        late = [pair for pair in pairs.values() if pair.reference.backward]
-        broken = [pair for pair in path + late if pair.relation == "broken"]
+    losses = [event.op for event in reference.of(Backward, step) if event.op and event.op in pairs]
+    path, broken = _broken_path(pairs, losses)
     if not broken:
         return None
     first, positions = _past_positions(broken, path)
     reached = _descendants(first, path)
-    near = upstream([first.reference.number], lambda pair: pair is first or not pair.per_sample)
-    return Parting(
+    near = _upstream(pairs, [first.reference.number], lambda pair: pair is first or not pair.per_sample)
+    return Divergence(
         step,
         first,
-        [pairs[number] for number in first.reference.inputs if number in pairs],
-        [pair for pair in near if is_statistic(pair)],
-        any(pairs[number].per_sample for number in reached),
-        {
-            pair.instance: pair.reference.stored
-            for pair in upstream(losses, lambda _: True)
-            if is_statistic(pair) and pair.reference.stored
-        },
-        positions,
-        next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
+        inputs=_inputs_of(first, pairs),
+        statistics=[pair for pair in near if pair.is_statistic],
+        feeds_samples=any(pairs[number].per_sample for number in reached),
+        global_statistics=_stored_statistics(_upstream(pairs, losses)),
+        positions=positions,
+        added_to_a_sum=next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
     )
 
 
+def _upstream(pairs: dict[int, Pair], starts: list[int], through: Callable[[Pair], bool] = bool) -> list[Pair]:
+    numbers = ancestors(starts, lambda n: pairs[n].reference.inputs, lambda n: n in pairs and through(pairs[n]))
+    return [pairs[number] for number in numbers]
+
+
+def _inputs_of(pair: Pair, pairs: dict[int, Pair]) -> list[Pair]:
+    return [pairs[number] for number in pair.reference.inputs if number in pairs]
+
+
+def _broken_path(pairs: dict[int, Pair], losses: list[int]) -> tuple[list[Pair], list[Pair]]:
+    """The ops that lead to the loss, and the ops to blame."""
+    # A difference that a later op repairs, as a mean weighted afterwards is repaired, does not reach the loss.
+    path = _upstream(pairs, losses, lambda pair: pair.relation in ("broken", "unknown"))
+    if broken := [pair for pair in path if pair.relation == "broken"]:
+        return path, broken
+    # A small term can differ, and move the gradient, without showing in the loss's value.
+    path = _upstream(pairs, losses)
+    backward = [pair for pair in pairs.values() if pair.reference.backward]
+    return path, [pair for pair in path + backward if pair.relation == "broken"]
+
+
+def _stored_statistics(path: list[Pair]) -> dict[str, str]:
+    return {pair.instance: pair.reference.stored for pair in path if pair.is_statistic and pair.reference.stored}
+
+
 def _adds_to_a_sum(pair: Pair, pairs: dict[int, Pair], reached: set[int]) -> bool:
-    inputs = [pairs[number] for number in pair.reference.inputs if number in pairs]
+    inputs = _inputs_of(pair, pairs)
     terms = [entry for entry in inputs if entry.reference.number in reached and entry.shards and not entry.per_sample]
-    if not pair.reference.name.startswith("add") or not terms or not any(entry.relation == "sum" for entry in inputs):
+    if not is_a(pair.reference, op_kinds.ADDS) or not terms or not any(entry.relation == "sum" for entry in inputs):
         return False
     mean = sum(shard.output.total for shard in terms[0].shards) / len(terms[0].shards)
     return math.isclose(mean, terms[0].reference.output.total, rel_tol=LIKE_A_MEAN)
@@ -215,23 +224,9 @@ def _descendants(first: Pair, path: list[Pair]) -> set[int]:
 def _past_positions(broken: list[Pair], path: list[Pair]) -> tuple[Pair, Pair | None]:
     """Row numbers such as `arange(len(x))` always differ, so they are to blame only if nothing else does."""
     first = broken[0]
-    if first.reference.name not in COUNTING or first.reference.inputs:
+    if not is_a(first.reference, op_kinds.COUNTS_ROWS) or first.reference.inputs:
         return first, None
     reached = _descendants(first, path)
     if other := next((pair for pair in broken if pair.reference.number not in reached), None):
         return _past_positions([pair for pair in broken if pair.reference.number >= other.reference.number], path)
     return first, first
-
-
-def non_finite_origin(process: Process, step: int) -> Op | None:
-    """The op that made the NaN or Inf which reached the loss, or else the gradient. Masks of -inf are passed over."""
-    ops = {op.number: op for op in process.of(Op, step)}
-    tainted: set[int] = set()
-    for op in ops.values():
-        fresh_inf = all(map(math.isfinite, op.constants)) and not any(operand.num_inf for operand in op.operands)
-        if op.output.num_nan or (op.output.num_inf and (fresh_inf or tainted.intersection(op.inputs))):
-            tainted.add(op.number)
-    losses = [event.op for event in process.of(Backward, step) if event.op in tainted and event.op]
-    starts = losses[:1] or [number for number in sorted(tainted) if ops[number].backward][-1:]
-    found = ancestors(starts, lambda number: ops[number].inputs, tainted.__contains__)
-    return ops[found[0]] if found else None

@@ -1,22 +1,20 @@
 """Writes a gradient as a weighted sum of what single backward passes contributed."""
 
+import math
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
-from samestep.analysis.gradients import Gap, combine, computed, relative, whole_norm
+from samestep.analysis.gradients import Gap, combine, computed, only, relative, whole_norm
 from samestep.recording.events import Sketches, Update
+from samestep.recording.names import in_first_model, model_of
 
-MIN_VALUES_PER_UNKNOWN = 2
-UNEVEN = 3e-4
-ROUND = 1e-3
+MIN_VALUES_PER_UNKNOWN = 2  # with fewer, any target can be fitted
+SINGULAR = 1e-6  # terms that are parallel to within float32's rounding count as one
+UNEVEN = 3e-4  # a few times what rounding does to a fitted weight
+SAME_FACTOR = 1e-3  # a factor that was fitted is good to about three digits
 LEFT_OVER = 0.25  # a fit that leaves more of the difference than this has only slipped under the tolerance
-
-
-def original_name(name: str) -> str:
-    """The name of the tensor that a hand-made tower's tensor copies."""
-    model, _, path = name.partition(":")
-    return f"{model.partition('#')[0]}:{path}"
 
 
 @dataclass(frozen=True)
@@ -25,24 +23,38 @@ class Part:
     sketches: Sketches
 
 
+class Fit(NamedTuple):
+    weights: np.ndarray
+    total: Sketches  # the sum that they give
+
+
+class Factor(NamedTuple):
+    value: float
+    corrected: Sketches  # the ranks' gradient, with it divided out
+
+
 def parts_of(found: list[Update]) -> list[Part]:
     if len(found) > 1:
         return [Part(rank, sketches) for rank, update in enumerate(found) for sketches in update.parts]
-    owners = {original_name(name): name for name in found[0].gradients}
-    copies = [
-        {
-            owners[original_name(name)]: sketch
-            for name, sketch in copy.items()
-            if name.startswith(f"{model}:") and original_name(name) in owners
-        }
-        for copy in found[0].copies
-        for model in dict.fromkeys(name.partition(":")[0] for name in copy)
-    ]
-    return [Part(index, sketches) for index, sketches in enumerate([*found[0].parts, *filter(None, copies)])]
+    passes = [*found[0].parts, *_by_tower(found[0])]
+    return [Part(index, sketches) for index, sketches in enumerate(passes)]
 
 
-def least_squares(target: Sketches, terms: list[Sketches], names: list[str]) -> tuple[np.ndarray, Sketches] | None:
-    """The best weights, and the sum that they give. None if any target could be fitted."""
+def _by_tower(update: Update) -> list[Sketches]:
+    """The gradients of hand-made towers, under the names of the tensors that the optimizer holds."""
+    held = {in_first_model(name): name for name in update.gradients}
+    found: list[Sketches] = []
+    for sketches in update.copies:
+        by_model: dict[str, Sketches] = {}
+        for name, sketch in sketches.items():
+            if in_first_model(name) in held:
+                by_model.setdefault(model_of(name), {})[held[in_first_model(name)]] = sketch
+        found += by_model.values()
+    return found
+
+
+def least_squares(target: Sketches, terms: list[Sketches], names: list[str]) -> Fit | None:
+    """None if any target could be fitted."""
     sizes = {name: sketch.size for sketches in [*terms, target] for name, sketch in sketches.items() if name in names}
     if not terms or sum(sizes.values()) < MIN_VALUES_PER_UNKNOWN * len(terms):
         return None
@@ -56,31 +68,33 @@ def least_squares(target: Sketches, terms: list[Sketches], names: list[str]) -> 
     matrix, wanted = np.stack([flat(term) for term in terms], axis=1), flat(target)
     if not (np.isfinite(matrix).all() and np.isfinite(wanted).all()):
         return None
-    weights = np.linalg.lstsq(matrix, wanted, rcond=1e-6)[0]
+    weights = np.linalg.lstsq(matrix, wanted, rcond=SINGULAR)[0]
     fitted = combine(zip(weights.tolist(), terms))
-    return weights, {name: fitted.get(name, np.zeros(size)) for name, size in sizes.items()}
+    return Fit(weights, {name: fitted.get(name, np.zeros(size)) for name, size in sizes.items()})
 
 
 def _explains(gap: Gap, fitted: Sketches) -> bool:
-    expected = {name: sketch for name, sketch in gap.expected.items() if name in fitted}
-    observed = {name: sketch for name, sketch in gap.observed.items() if name in fitted}
+    expected, observed = only(gap.expected, fitted), only(gap.observed, fitted)
     return gap.closed_by(fitted) and relative(fitted, expected) <= LEFT_OVER * relative(observed, expected)
 
 
-def common_factor(gap: Gap) -> tuple[float, Sketches] | None:
+def common_factor(gap: Gap) -> Factor | None:
     """The number that the ranks' gradient is too large by, if that alone explains the gap."""
     found = least_squares(gap.expected, [gap.observed], gap.names)
-    return (1 / float(found[0][0]), found[1]) if found and found[0][0] > 0 and _explains(gap, found[1]) else None
+    if found is None or not found.weights[0] > 0 or not _explains(gap, found.total):
+        return None
+    return Factor(1 / float(found.weights[0]), found.total)
 
 
-def factor_beside_a_term(gap: Gap) -> tuple[float, Sketches] | None:
+def factor_beside_a_term(gap: Gap) -> Factor | None:
     """The same, where both runs add one term to what their backward passes gave, as weight decay by hand does."""
     surplus = combine([(1, gap.observed), (-1, gap.expected)])
     found = least_squares(surplus, [computed(gap.reference)], list(gap.expected))
     if found is None:
         return None
-    factor, corrected = 1 + float(found[0][0]), combine([(1, gap.observed), (-1, found[1])])
-    return (factor, corrected) if factor > 0 and is_round(factor) and gap.closed_by(corrected) else None
+    factor = 1 + float(found.weights[0])
+    corrected = combine([(1, gap.observed), (-1, found.total)])
+    return Factor(factor, corrected) if factor > 0 and is_round(factor) and gap.closed_by(corrected) else None
 
 
 @dataclass(frozen=True)
@@ -93,19 +107,27 @@ class Weighting:
     corrected: Sketches
     has_empty_part: bool
 
+    @property
+    def shards(self) -> set[int]:
+        return {part.shard for part in self.parts}
+
 
 def reweigh(gap: Gap) -> Weighting | None:
     """The weights that would close the gap, if any do."""
     everything = parts_of(gap.ranks)
-    parts = [part for part in everything if whole_norm({n: s for n, s in part.sketches.items() if n in gap.names})]
+    parts = [part for part in everything if whole_norm(only(part.sketches, gap.names))]
     terms = [part.sketches for part in parts]
     right = least_squares(gap.expected, terms, gap.names)
-    if right is None or not _explains(gap, right[1]):
+    if right is None or not _explains(gap, right.total):
         return None
     used = least_squares(gap.observed, terms, gap.names)
-    exact = used is not None and not gap.tolerance.exceeded({**gap.observed, **used[1]}, gap.observed)
+    exact = used is not None and not gap.tolerance.exceeded({**gap.observed, **used.total}, gap.observed)
     empty = len({part.shard for part in parts}) < len({part.shard for part in everything})
-    return Weighting(parts, right[0], used[0] if used and exact else None, right[1], empty)
+    return Weighting(parts, right.weights, used.weights if used and exact else None, right.total, empty)
+
+
+def is_factor(one: float, other: float) -> bool:
+    return math.isclose(one, other, rel_tol=SAME_FACTOR)
 
 
 def is_uneven(weights: np.ndarray) -> bool:
@@ -114,4 +136,4 @@ def is_uneven(weights: np.ndarray) -> bool:
 
 def is_round(factor: float) -> bool:
     """Whether it is a whole number above 1 or one over that, as a number of ranks makes it."""
-    return any(abs(value - round(value)) < ROUND * value and round(value) > 1 for value in (factor, 1 / factor))
+    return any(is_factor(value, round(value)) and round(value) > 1 for value in (factor, 1 / factor))

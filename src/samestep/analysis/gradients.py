@@ -1,17 +1,25 @@
 """Compares gradients through their sketches, and says what rounding can explain."""
 
-from collections.abc import Iterable, Sequence
+import itertools
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
 
+from samestep.analysis.layout import Layout
 from samestep.recording.events import FLOAT32_EPSILON, Sketches, Update
 from samestep.recording.reader import Process, Recording
 
 # Below these shares of a tensor's norm and of the whole gradient's, nothing needs explaining.
 TENSOR_FLOOR = 5e-5
 WHOLE_FLOOR = 2e-6
-PROBE_MARGIN = 4
+# With half precision, this many of its epsilons are added to each.
+TENSOR_ROUNDINGS = 8
+WHOLE_ROUNDINGS = 2
+LARGEST_ROUNDING = 0.03  # summing in another order can flip a ReLU, which moves a deep network's gradient this far
+NUDGE_MARGIN = 4  # two or four nudged runs are a small sample of what rounding can do
 
 
 def norm(values: np.ndarray | float) -> float:
@@ -31,6 +39,10 @@ def combine(terms: Iterable[tuple[float, Sketches]]) -> Sketches:
                 if name not in total or total[name].shape == sketch.shape:
                     total[name] = total.get(name, 0) + weight * sketch.astype(np.float64)
     return total
+
+
+def only(sketches: Sketches, names: Collection[str]) -> Sketches:
+    return {name: sketch for name, sketch in sketches.items() if name in names}
 
 
 def mean(many: Sequence[Sketches]) -> Sketches:
@@ -55,30 +67,39 @@ def own_gradient(update: Update) -> Sketches:
     return {name: value.sketch for name, value in update.gradients.items()}
 
 
-def _assemble(found: Sequence[Update], by_rank: Sequence[Sketches]) -> Sketches:
-    sharded = {name for name, value in found[0].gradients.items() if value.sharded}
-    whole = {name: sketch for sketches in reversed(by_rank) for name, sketch in sketches.items()}
-    return {**whole, **combine((1, {name: s[name] for name in sharded if name in s}) for s in by_rank)}
-
-
 def applied(found: Sequence[Update]) -> Sketches:
     """What the optimizer is given: the first rank's gradient, or all ranks' shards of it.
 
     An optimizer that reduces for itself is given the mean, as far as can be seen from outside it.
     """
-    if len(found) > 1 and found[0].reduces and not any(value.sharded for value in found[0].gradients.values()):
+    layout = Layout.of_gradients(found)
+    if len(found) > 1 and found[0].reduces and not layout.has_pieces:
         return mean([own_gradient(update) for update in found])
-    return _assemble(found, [own_gradient(update) for update in found])
+    return layout.whole()
 
 
 def unclipped(found: Sequence[Update]) -> Sketches:
-    return _assemble(found, [update.unclipped for update in found])
+    return Layout.of_gradients(found).whole([update.unclipped for update in found])
+
+
+def ranks_disagree(layout: Layout, by_rank: Sequence[Sketches]) -> list[str]:
+    """The tensors whose copies lie further from the first than rounding explains."""
+    held_with: dict[tuple[int, ...], set[str]] = defaultdict(set)
+    for name in {name for sketches in by_rank for name in sketches}:
+        for ranks in layout.copies(name):
+            held_with[tuple(ranks)].add(name)
+    found = []
+    for (first, *others), names in sorted(held_with.items()):
+        for other in others:
+            found += differing(only(by_rank[other], names), only(by_rank[first], names))
+    return list(dict.fromkeys(found))
 
 
 def clipped_apart(found: Sequence[Update]) -> bool:
     """Whether the ranks' gradients still differed when they were clipped."""
-    whole = [{n: s for n, s in u.unclipped.items() if n in u.gradients and not u.gradients[n].sharded} for u in found]
-    return any(u.clip_site for u in found) and any(differing(other, whole[0]) for other in whole[1:])
+    if not any(update.clip_site for update in found):
+        return False
+    return bool(ranks_disagree(Layout.of_gradients(found), [only(u.unclipped, u.gradients) for u in found]))
 
 
 def before_clipping(found: Sequence[Update]) -> Sketches:
@@ -93,7 +114,7 @@ def computed(update: Update) -> Sketches:
 def is_edited(found: Sequence[Update], compared: Sketches) -> bool:
     """Whether one process changed its gradient between the backward passes and the form that is compared."""
     raw = computed(found[0])
-    return bool(raw) and bool(differing({n: s for n, s in compared.items() if n in raw}, raw))
+    return bool(raw) and bool(differing(only(compared, raw), raw))
 
 
 def differing(one: Sketches, other: Sketches) -> list[str]:
@@ -102,18 +123,20 @@ def differing(one: Sketches, other: Sketches) -> list[str]:
 
 @dataclass(frozen=True)
 class Tolerance:
-    """How far rounding can move each tensor at one step. `probes` are measured, relative to the whole gradient."""
+    """How far rounding can move each tensor at one step."""
 
     epsilon: float = FLOAT32_EPSILON
-    probes: dict[str, float] = field(default_factory=dict)
+    measured: dict[str, float] = field(default_factory=dict)  # with nudged weights, as a share of the whole gradient
 
     def limits(self, reference: Sketches, names: Iterable[str]) -> dict[str, float]:
         whole = whole_norm(reference)
         coarse = self.epsilon if self.epsilon > FLOAT32_EPSILON else 0
+        of_tensor = TENSOR_FLOOR + TENSOR_ROUNDINGS * coarse
+        of_whole = WHOLE_FLOOR + WHOLE_ROUNDINGS * coarse
         return {
             name: max(
-                (TENSOR_FLOOR + 8 * coarse) * norm(reference.get(name, 0)) + (WHOLE_FLOOR + 2 * coarse) * whole,
-                PROBE_MARGIN * self.probes.get(name, 0) * whole,
+                of_tensor * norm(reference.get(name, 0)) + of_whole * whole,
+                NUDGE_MARGIN * self.measured.get(name, 0) * whole,
             )
             for name in names
         }
@@ -122,7 +145,7 @@ class Tolerance:
         """Each tensor's difference as a multiple of its limit, largest first. NaN counts as infinite."""
         found = distances(observed, reference)
         limits = self.limits(reference, found)
-        ratios = {n: d / limits[n] if limits[n] > 0 and d == d else np.inf if d else 0.0 for n, d in found.items()}
+        ratios = {name: _ratio(distance, limits[name]) for name, distance in found.items()}
         return dict(sorted(ratios.items(), key=lambda item: -item[1]))
 
     def exceeded(self, observed: Sketches, reference: Sketches) -> list[str]:
@@ -133,6 +156,14 @@ class Tolerance:
         return norm(np.array(list(self.limits(reference, reference).values()))) / (whole_norm(reference) or 1)
 
 
+def _ratio(distance: float, limit: float) -> float:
+    if distance == 0:
+        return 0.0
+    if math.isnan(distance) or not limit > 0:
+        return math.inf
+    return distance / limit
+
+
 def relative(observed: Sketches, reference: Sketches) -> float:
     size = whole_norm(reference) or whole_norm(observed) or 1
     return norm(np.array(list(distances(observed, reference).values()))) / size
@@ -140,14 +171,14 @@ def relative(observed: Sketches, reference: Sketches) -> float:
 
 def measure_tolerance(reference: Process, nudged: Sequence[Process], ranks: Recording, step: int) -> Tolerance:
     """How far the reference's own gradient moves when its weights move by a few roundings."""
-    own = reference.of(Update, step)[-1:]
-    probes: dict[str, float] = {}
-    for view in (applied, before_clipping):
-        whole = whole_norm(view(own)) or 1
-        for moved in (run.of(Update, step)[-1:] for run in nudged):
-            for name, distance in distances(view(moved), view(own)).items() if moved else ():
-                probes[name] = max(probes.get(name, 0), distance / whole)
-    return Tolerance(max(update.epsilon for update in [*own, *updates(ranks, step)]), probes)
+    expected = reference.of(Update, step)[-1]
+    moved = [update for run in nudged if (update := run.last(Update, step))]
+    measured: dict[str, float] = {}
+    for update, view in itertools.product(moved, (applied, before_clipping)):
+        whole = whole_norm(view([expected])) or 1
+        for name, distance in distances(view([update]), view([expected])).items():
+            measured[name] = max(measured.get(name, 0), distance / whole)
+    return Tolerance(max(update.epsilon for update in [expected, *updates(ranks, step)]), measured)
 
 
 @dataclass(frozen=True)

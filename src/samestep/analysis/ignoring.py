@@ -6,6 +6,7 @@ from fnmatch import fnmatchcase
 from functools import cache
 from typing import TypeVar
 
+from samestep.recording import names
 from samestep.recording.events import Event, State, Update
 from samestep.recording.reader import Process, Recording
 
@@ -15,7 +16,7 @@ T = TypeVar("T")
 @cache
 def matches(name: str, pattern: str) -> bool:
     """A name is `Model:path`. The pattern may leave out the model, and may name a module that holds the tensor."""
-    spellings = name.partition(":")[2] or name, name.replace(":", ".")
+    spellings = names.path_of(name) or name, names.dotted(name)
     return any(fnmatchcase(text, pattern) or fnmatchcase(text, f"{pattern}.*") for text in spellings)
 
 

@@ -9,6 +9,7 @@ import numpy as np
 T = TypeVar("T")
 Shape = tuple[int, ...]
 MAX_TOWERS = 16
+SAME_INPUT = 1e-5  # of the largest value: about a hundred float32 roundings
 
 
 def batch_axis(parts: Sequence[Shape], whole: Shape) -> int | None:
@@ -36,8 +37,10 @@ def line_up(streams: Sequence[Sequence[T]], index: int, whole: Shape, shape: Cal
     if len(streams) == 1:
         for num_towers in range(1, MAX_TOWERS + 1):
             per_tower, rest = divmod(len(streams[0]), num_towers)
-            parts = [tower[index] for tower in in_turn(streams[0], per_tower)] if index < per_tower and not rest else []
-            if parts and batch_axis([shape(part) for part in parts], whole) is not None:
+            if rest or index >= per_tower:
+                continue
+            parts = [tower[index] for tower in in_turn(streams[0], per_tower)]
+            if batch_axis([shape(part) for part in parts], whole) is not None:
                 return parts
     return [stream[index] for stream in streams if index < len(stream)]
 
@@ -65,7 +68,7 @@ def close(one: np.ndarray, other: np.ndarray) -> bool:
     if one.dtype.kind != "f" or not one.size:
         return bool(np.array_equal(one, other))
     scale = float(np.abs(np.nan_to_num(other, posinf=0, neginf=0)).max())
-    return bool(np.allclose(one, other, rtol=0, atol=1e-5 * scale, equal_nan=True))
+    return bool(np.allclose(one, other, rtol=0, atol=SAME_INPUT * scale, equal_nan=True))
 
 
 def row_keys(parts: Sequence[np.ndarray], whole: np.ndarray, right_aligned: bool) -> tuple[list[int], list[int]] | None:

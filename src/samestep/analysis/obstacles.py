@@ -1,9 +1,13 @@
 """What stands between a pair of recordings and an earned `same`."""
 
-from samestep.analysis import gradients, replicas, samples
+from samestep.analysis import gradients, replicas
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.layout import Layout
+from samestep.recording import names
 from samestep.recording.events import Backward, Input, Update
-from samestep.recording.reader import Recording
+from samestep.recording.reader import Process, Recording
+
+NUM_STEPS_MATCHED = 2  # two optimizers may take turns
 
 
 def try_single(has_single: bool) -> str:
@@ -20,9 +24,9 @@ def in_recording(ranks: Recording) -> str:
     if len(ranks.ranks) < ranks.world_size:
         return f"only {len(ranks.ranks)} of {ranks.world_size} ranks reported"
     if not replicas.steps(ranks):
-        idle = [rank.start.rank for rank in ranks.ranks if not rank.of(Update)]
-        who = "the script" if len(idle) == len(ranks.ranks) else f"rank {idle[0] if idle else 0}"
-        return f"{who} never stepped an optimizer. Check its arguments; updates written by hand are not seen"
+        return (
+            f"{_who_idled(ranks)} never stepped an optimizer. Check its arguments; updates written by hand are not seen"
+        )
     updates = [update for rank in ranks.ranks for update in rank.of(Update)]
     if all(update.skipped for update in updates):
         return "the loss scaler skipped every step. Raise --steps"
@@ -31,22 +35,29 @@ def in_recording(ranks: Recording) -> str:
     return ""
 
 
+def _who_idled(ranks: Recording) -> str:
+    idle = [rank.start.rank for rank in ranks.ranks if not rank.of(Update)]
+    return "the script" if len(idle) == len(ranks.ranks) else f"rank {min(idle, default=0)}"
+
+
 def other_parameters(evidence: Evidence) -> str:
     """Why the two runs do not train the same model, if they do not."""
-    for step in replicas.steps(evidence.ranks)[:2] if evidence.one else ():
-        own = evidence.one.last(Update, step) if evidence.one else None
-        found = gradients.updates(evidence.ranks, step)
-        theirs = replicas.values_at(evidence.first, step, "train", "updated")
-        for name, value in own.gradients.items() if own else ():
-            if name not in theirs:
-                return f"the 1-rank run trains {name.replace(':', '.')}, which rank 0 does not have"
-            shape = theirs[name].blob.shape
-            if shape != value.blob.shape and not (theirs[name].sharded and shape[1:] == value.blob.shape[1:]):
+    for step in evidence.agreement.steps[:NUM_STEPS_MATCHED]:
+        expected = evidence.one.last(Update, step) if evidence.one else None
+        if expected is None:
+            continue
+        by_rank = [replicas.values_at(rank, step, "train", "updated") for rank in evidence.ranks]
+        for name, value in expected.gradients.items():
+            if name not in by_rank[0]:
+                return f"the 1-rank run trains {names.dotted(name)}, which rank 0 does not have"
+            shape = by_rank[0][name].whole_shape
+            if shape != value.whole_shape:
                 return (
-                    f"{name.replace(':', '.')} has shape {list(shape)} on "
-                    f"{len(found)} ranks and {list(value.blob.shape)} "
-                    "on one. samestep checks data parallelism only"
+                    f"{names.dotted(name)} has shape {list(shape)} on {evidence.world_size} ranks and "
+                    f"{list(value.whole_shape)} on one. samestep checks data parallelism only"
                 )
+            if not Layout(by_rank).covers(name):
+                return f"the ranks' pieces of {names.dotted(name)} do not add up to the whole of it"
     return ""
 
 
@@ -58,40 +69,38 @@ def in_comparison(evidence: Evidence, has_single: bool) -> str:
             "the script ran as one process on one device, so there is nothing to compare. Start it with its launcher, "
             f"or as `samestep check -n 2 train.py`{towers}"
         )
-    if not evidence.comparisons:
+    if not evidence.compared or evidence.one is None:
         return "no step of the 1-rank run could be compared with the ranks'"
-    known = replicas.steps(evidence.ranks)
-    if (end := min(evidence.sound_until, evidence.finite_until)) <= known[-1]:
+    agreement = evidence.agreement
+    end = min(agreement.sound_until, agreement.finite_until)
+    if end <= agreement.steps[-1]:
         return f"the ranks part or turn non-finite at step {end:.0f}, so an allowed cause may hide another fault"
-    if evidence.one and not all(
-        gradients.is_finite(gradients.own_gradient(u)) or u.skipped for u in evidence.one.of(Update)
-    ):
-        return "the 1-rank run's gradient is not finite where the ranks' is, so those steps could not be compared"
-    if evidence.one and 2 * len(evidence.one.of(Update)) < len(known):
-        return (
-            f"the 1-rank run ended after {len(evidence.one.of(Update))} of {len(known)} steps{try_single(has_single)}"
-        )
-    if evidence.open_doubt:
-        return evidence.open_doubt
-    if not any(gradients.whole_norm(gap.expected) for gap in evidence.comparisons):
+    if obstacle := _in_reference(evidence.one, len(agreement.steps), has_single) or evidence.controls.open_doubt:
+        return obstacle
+    if not any(gradients.whole_norm(gap.expected) for gap in evidence.compared):
         return "every gradient of the 1-rank run was zero, so the steps test nothing"
     return ""
 
 
+def _in_reference(one: Process, num_steps: int, has_single: bool) -> str:
+    updates = one.of(Update)
+    if not all(update.skipped or gradients.is_finite(gradients.own_gradient(update)) for update in updates):
+        return "the 1-rank run's gradient is not finite where the ranks' is, so those steps could not be compared"
+    if 2 * len(updates) < num_steps:
+        return f"the 1-rank run ended after {len(updates)} of {num_steps} steps{try_single(has_single)}"
+    return ""
+
+
 def _has_towers(evidence: Evidence) -> bool:
-    step = min(replicas.steps(evidence.ranks))
-    more_passes = evidence.one is not None and len(evidence.first.of(Backward, step)) > len(
-        evidence.one.of(Backward, step)
-    )
-    return (
-        more_passes
-        or "DataParallel" in evidence.libraries
-        or any(samples.side_by_side(evidence.ranks.ranks, evidence.one, Input))
-    )
+    step = evidence.agreement.steps[0]
+    if evidence.one and len(evidence.first.of(Backward, step)) > len(evidence.one.of(Backward, step)):
+        return True
+    return "DataParallel" in evidence.recording.notes("library") or any(evidence.side_by_side(Input))
 
 
-def needs_dealing(ranks: Recording, reference: Recording) -> bool:
+def accumulates_for_missing_ranks(ranks: Recording, reference: Recording) -> bool:
     """Whether one rank makes up for the missing ones by accumulating more micro-batches."""
+    if len(ranks.ranks) < 2 or not reference.ranks:
+        return False
     step = min(replicas.steps(ranks))
-    own = len(reference.ranks[0].of(Backward, step)) if reference.ranks else 0
-    return len(ranks.ranks) > 1 and own > max(len(rank.of(Backward, step)) for rank in ranks.ranks)
+    return len(reference.ranks[0].of(Backward, step)) > max(len(rank.of(Backward, step)) for rank in ranks.ranks)

@@ -1,25 +1,34 @@
 """Compares the ranks with each other. None of this needs a reference."""
 
 import math
-from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 
 from samestep.analysis.collectives import odd_ones
-from samestep.analysis.fit import original_name
-from samestep.analysis.gradients import differing, is_finite, norm, own_gradient, updates
-from samestep.recording.events import Backward, Collective, End, Fetch, State, Tally, Update, Value
+from samestep.analysis.gradients import is_finite, norm, own_gradient, ranks_disagree, updates
+from samestep.analysis.layout import Layout
+from samestep.recording.events import Backward, End, State, Tally, Update, Value
+from samestep.recording.names import in_first_model
 from samestep.recording.reader import Process, Recording
 
 MOMENTS = ("train", "eval")  # at which a step uses a model
+SAME_COPY = 3e-7  # a few float32 roundings
+SAME_SETTING = 1e-6  # a rate may have passed through a float32
+WATCHED_START = 2  # a watched run shows a tensor's initial value only up to this step
 
 
 def steps(recording: Recording) -> list[int]:
     """The steps that every rank recorded."""
     by_rank = [{update.step for update in rank.of(Update)} for rank in recording.ranks]
     return sorted(set.intersection(*by_rank)) if by_rank else []
+
+
+def reached(recording: Recording, step: int) -> bool:
+    """Whether every rank got through a step, and ended in good order."""
+    return step in steps(recording) and all(rank.of(End) for rank in recording.ranks)
 
 
 def values_at(process: Process, step: int, *moments: str) -> dict[str, Value]:
@@ -33,21 +42,29 @@ def in_use(process: Process, step: int) -> dict[str, Value]:
     return values_at(process, step, *MOMENTS)
 
 
-def apart(values: list[Value]) -> bool:
+def apart(copies: list[Value]) -> bool:
     """Whether copies differ by more than reducing in another order would make them."""
-    first = values[0]
-    if first.sharded or len({value.blob.shape for value in values}) > 1 or len({v.blob.digest for v in values}) == 1:
+    first = copies[0]
+    if len({value.blob.shape for value in copies}) > 1 or len({value.blob.digest for value in copies}) == 1:
         return False
     if first.norm_only:
         return True
     with np.errstate(all="ignore"):
-        return not all(norm(value.sketch - first.sketch) <= 3e-7 * norm(first.sketch) for value in values[1:])
+        return not all(norm(value.sketch - first.sketch) <= SAME_COPY * norm(first.sketch) for value in copies[1:])
+
+
+def _holders_apart(by_rank: list[dict[str, Value]], name: str) -> list[int]:
+    """The ranks that hold one place of a tensor, if their copies of it differ."""
+    for ranks in Layout(by_rank).copies(name):
+        if apart([by_rank[rank][name] for rank in ranks]):
+            return ranks
+    return []
 
 
 @dataclass(frozen=True)
 class Drift:
     step: int
-    values: dict[str, list[Value]]  # each rank's copy of the tensors that differ
+    values: dict[str, list[Value]]  # each rank's value of the tensors that differ
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -58,21 +75,26 @@ class Drift:
 
     @property
     def odd_ranks(self) -> tuple[int, ...]:
-        return tuple(odd_ones({rank: value.blob.digest for rank, value in enumerate(self.values[self.names[0]])}))
+        name = self.names[0]
+        values = self.values[name]
+        holders = _holders_apart([{name: value} for value in values], name)
+        return tuple(odd_ones({rank: values[rank].blob.digest for rank in holders}))
 
 
 def drifts(recording: Recording, *moments: str) -> Iterator[Drift]:
     """Each step's tensors that the ranks hold different values of. BatchNorm's running figures are left out."""
     ranks = recording.ranks
-    for step in sorted({state.step for state in ranks[0].of(State)}) if len(ranks) > 1 else ():
+    if len(ranks) < 2:
+        return
+    for step in sorted({state.step for state in ranks[0].of(State)}):
         # A model that one rank alone evaluates is compared at the moment that all ranks share.
         found: dict[str, list[Value]] = {}
         for moment in moments:
             by_rank = [values_at(rank, step, moment) for rank in ranks]
             for name, value in by_rank[0].items():
-                copies = [values[name] for values in by_rank if name in values]
-                if value.kind != "running-statistic" and len(copies) == len(ranks) and apart(copies):
-                    found.setdefault(name, copies)
+                on_all_ranks = all(name in values for values in by_rank)
+                if value.kind != "running-statistic" and on_all_ranks and _holders_apart(by_rank, name):
+                    found.setdefault(name, [values[name] for values in by_rank])
         if found:
             yield Drift(step, found)
 
@@ -85,10 +107,9 @@ def unread(recording: Recording, step: int) -> set[str]:
 
 
 def first_use(process: Process) -> dict[str, int]:
-    """The step at which each tensor's initial value was seen. A watched run shows that only in its first steps."""
-    states = [
-        state for state in process.of(State) if state.moment != "updated" and (state.step <= 2 or not process.of(Tally))
-    ]
+    """The step at which each tensor's initial value was seen."""
+    last_step = WATCHED_START if process.of(Tally) else math.inf
+    states = [state for state in process.of(State) if state.moment != "updated" and state.step <= last_step]
     return {name: state.step for state in reversed(states) for name in state.values}
 
 
@@ -99,26 +120,42 @@ def apart_from_the_start(recording: Recording, drift: Drift) -> list[str]:
 
 
 def _is_initial(recording: Recording, drift: Drift, name: str) -> bool:
-    process, first = recording.ranks[0], drift.values[name][0]
+    first = drift.values[name][0]
     if first.kind == "parameter":
         return True
-    moments = [[values_at(rank, drift.step, moment).get(name) for rank in recording.ranks] for moment in MOMENTS]
-    if any(all(copies) and not apart([copy for copy in copies if copy]) for copies in moments):
+    if _was_equal_in(recording, drift.step, name):
         return False
-    # An optimizer may take several steps between two such updates.
-    values = (in_use(process, step).get(name) for step in steps(recording) if step > drift.step)
-    later = next((value for value in values if value and value.blob != first.blob), None)
-    rewritten = later and first.written_at and later.written_at == first.written_at
     # What a forward pass updates is seen before the first of them, so that is its initial value.
-    return not (rewritten and first.written_outside)
+    return not (first.written_outside and _is_rewritten_by_its_line(recording, drift.step, name, first))
+
+
+def _was_equal_in(recording: Recording, step: int, name: str) -> bool:
+    for moment in MOMENTS:
+        by_rank = [values_at(rank, step, moment) for rank in recording.ranks]
+        if all(name in values for values in by_rank) and not _holders_apart(by_rank, name):
+            return True
+    return False
+
+
+def _is_rewritten_by_its_line(recording: Recording, step: int, name: str, first: Value) -> bool:
+    """Whether the next change comes from the line that wrote this value. It may be several steps away."""
+    for later in (in_use(recording.ranks[0], later).get(name) for later in steps(recording) if later > step):
+        if later and later.blob != first.blob:
+            return first.written_at is not None and later.written_at == first.written_at
+    return False
 
 
 def unsynced(found: list[Update]) -> list[str]:
     """The gradients that differ between ranks as the optimizer gets them."""
-    whole = [{n: s for n, s in own_gradient(u).items() if not u.gradients[n].sharded} for u in found]
-    names = dict.fromkeys(name for other in whole[1:] for name in differing(other, whole[0]))
-    names |= dict.fromkeys(name for name, value in found[0].gradients.items() if value.norm_only)
-    return [n for n in names if len({u.gradients[n].blob.digest if n in u.gradients else "" for u in found}) > 1]
+    layout = Layout.of_gradients(found)
+    suspects = ranks_disagree(layout, [own_gradient(update) for update in found])
+    suspects += [name for name, value in found[0].gradients.items() if value.norm_only]
+
+    def bits_differ(name: str, ranks: list[int]) -> bool:
+        values = [found[rank].gradients.get(name) for rank in ranks]
+        return len({value.blob.digest if value else "" for value in values}) > 1
+
+    return [name for name in dict.fromkeys(suspects) if any(bits_differ(name, ranks) for ranks in layout.copies(name))]
 
 
 def first_non_finite(recording: Recording) -> int | None:
@@ -140,78 +177,32 @@ def first_non_finite_in(process: Process) -> int | None:
     return None
 
 
-@dataclass(frozen=True)
-class Effort:
-    """What a rank did between two updates."""
-
-    batches: int
-    backwards: int
-    collectives: int
-    updated: bool
-    over: bool  # the rank got to the end of this step, or of the script
+class SettingDifference(NamedTuple):
+    step: int
+    group: int
+    key: str
+    by_rank: list[float]
 
 
-def efforts(process: Process) -> dict[int, Effort]:
-    if tallies := process.of(Tally):
-        return {tally.step: Effort(0, tally.backwards, tally.collectives, True, True) for tally in tallies}
-    training = set(process.training_passes())
-    batches = Counter(fetch.step for fetch in process.of(Fetch) if fetch.key in training)
-    last = process.last(End)
-    known = {event.step for event in [*process.of(Update), *process.of(Backward)]}
-    return {
-        step: Effort(
-            batches[step],
-            len(process.of(Backward, step)),
-            len(process.of(Collective, step)),
-            any(not update.skipped for update in process.of(Update, step)),
-            over=bool(process.of(Update, step)) or (last is not None and last.reason == "finished"),
-        )
-        for step in known
-    }
-
-
-def first_skip(recording: Recording) -> tuple[int, list[int], str] | None:
-    """The first step at which some ranks let an update or a batch go by: the step, those ranks, and which."""
-    by_rank = [efforts(rank) for rank in recording.ranks]
-    for step in sorted(set.intersection(*map(set, by_rank))) if len(by_rank) > 1 else ():
-        now = [entry[step] for entry in by_rank]
-        stepped = [effort for effort in now if effort.updated]
-        if not stepped:
-            continue
-        usual = min(stepped, key=lambda effort: (effort.backwards, effort.batches))
-        missed = [
-            rank
-            for rank, effort in enumerate(now)
-            if (effort.backwards >= max(1, usual.backwards) and effort.over and not effort.updated)
-            or (effort.backwards > usual.backwards and effort.collectives > usual.collectives)
-        ]
-        if missed:
-            return step, missed, "update"
-        # One rank may read for all, so only ranks that read at all are compared.
-        spare = [effort.batches - effort.backwards for effort in now]
-        unequal = len({effort.batches for effort in now}) > 1
-        if all(effort.batches and effort.updated for effort in now) and unequal and max(spare) > min(spare):
-            return step, [rank for rank, count in enumerate(spare) if count > min(spare)], "batch"
-    return None
-
-
-def first_setting_difference(recording: Recording) -> tuple[int, int, str, list[float]] | None:
-    """The step, parameter group and name of a setting that differs between ranks, with each rank's value."""
+def first_setting_difference(recording: Recording) -> SettingDifference | None:
     for step in steps(recording):
         for group, settings in enumerate(zip(*(update.settings for update in updates(recording, step)))):
             for key in sorted(settings[0], key=lambda key: key != "lr"):
                 values = [entry[key] for entry in settings if key in entry]
-                if not all(math.isclose(value, values[0], rel_tol=1e-6) for value in values):
-                    return step, group, key, values
+                if not all(math.isclose(value, values[0], rel_tol=SAME_SETTING) for value in values):
+                    return SettingDifference(step, group, key, values)
     return None
 
 
 def copies_apart(process: Process, reference: Process | None, step: int) -> list[str]:
     """Parameters of hand-made towers, which one device lacks, that are not equal to the first tower's."""
-    values, own = in_use(process, step), in_use(reference, step) if reference else {}
-    copies = {name: original_name(name) for name in values if own and name not in own}
+    on_one_device = in_use(reference, step) if reference else {}
+    if not on_one_device:
+        return []
+    values = in_use(process, step)
+    copies = [name for name, value in values.items() if name not in on_one_device and value.kind == "parameter"]
     return [
-        n
-        for n, first in copies.items()
-        if first in values and values[n].kind == "parameter" and apart([values[first], values[n]])
+        name
+        for name in copies
+        if in_first_model(name) in values and apart([values[in_first_model(name)], values[name]])
     ]

@@ -15,12 +15,10 @@ FREE_SHUFFLES = {"RandomSampler", "SeedableRandomSampler", "DistributedSampler"}
 def one_devices_order(ranks: Sequence[Process], reference: Process, last_step: int) -> dict[str, list[list[int]]]:
     """For the first pass, and each batch up to a step: which of the ranks' rows comes where. Empty if it is theirs."""
     found = samples.first_epoch(ranks)
-    own = samples.find_pass(reference, found[0].epoch.key) if len(found) > 1 else None
-    if own is None or not own.epoch.batched or samples.is_sliced(ranks, own.epoch.key):
+    alone = samples.find_pass(reference, found[0].epoch.key) if len(found) > 1 else None
+    if alone is None or not _has_an_order(alone) or samples.is_sliced(ranks, alone.epoch.key):
         return {}
-    if own.epoch.shuffled and FREE_SHUFFLES.intersection(own.epoch.samplers[-1:]):
-        return {}
-    by_rank, wanted = _named_alike(found, own)
+    by_rank, wanted = _named_alike(found, alone)
     streams, remaining = [iter(names) for names in by_rank], iter(wanted)
     orders = []
     for turn in zip(*(entry.fetches for entry in found)):
@@ -29,16 +27,21 @@ def one_devices_order(ranks: Sequence[Process], reference: Process, last_step: i
         if order is None or turn[0].step > last_step:
             break
         orders.append(order)
-    return {own.epoch.key: orders} if any(order != sorted(order) for order in orders) else {}
+    return {alone.epoch.key: orders} if any(order != sorted(order) for order in orders) else {}
 
 
-def _named_alike(found: list[samples.Pass], own: samples.Pass) -> tuple[list[Sequence[Hashable]], Sequence[Hashable]]:
+def _has_an_order(alone: samples.Pass) -> bool:
+    shuffles_freely = alone.epoch.shuffled and FREE_SHUFFLES.intersection(alone.epoch.samplers[-1:])
+    return alone.epoch.batched and not shuffles_freely
+
+
+def _named_alike(found: list[samples.Pass], alone: samples.Pass) -> tuple[list[Sequence[Hashable]], Sequence[Hashable]]:
     """What each rank read and what one device would read, by index if they share a dataset, and else by content."""
     orders: list[Sequence[Hashable]] = [entry.order.indices.tolist() for entry in found if entry.order]
-    one_dataset = all(entry.epoch.dataset_size == own.epoch.dataset_size for entry in found)
-    if own.order and len(orders) == len(found) and one_dataset:
-        return orders, own.order.indices.tolist()
-    known = [sample_digest(fields) for fields in own.census.samples] if own.census else []
-    indices = own.order.indices.tolist() if own.order else range(len(known) if own.is_stream else 0)
+    one_dataset = all(entry.epoch.dataset_size == alone.epoch.dataset_size for entry in found)
+    if alone.order and len(orders) == len(found) and one_dataset:
+        return orders, alone.order.indices.tolist()
+    known = [sample_digest(fields) for fields in alone.census.samples] if alone.census else []
+    indices = alone.order.indices.tolist() if alone.order else range(len(known) if alone.is_stream else 0)
     wanted = [known[index] for index in itertools.takewhile(lambda index: 0 <= index < len(known), indices)]
     return [entry.samples for entry in found], wanted

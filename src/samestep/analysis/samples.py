@@ -1,12 +1,10 @@
 """Which samples each rank read."""
 
 import statistics
-from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections import Counter
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
-from typing import TypeVar
 
-from samestep.analysis.joining import in_turn
 from samestep.recording.events import (
     Backward,
     Census,
@@ -23,8 +21,6 @@ from samestep.recording.events import (
 )
 from samestep.recording.reader import Process
 
-Keyed = TypeVar("Keyed", Input, Draw)
-SAMPLING_LUCK = 0.9  # how far two draws with replacement may differ in their share of distinct samples
 STREAM_SAMPLER = "_InfiniteConstantSampler"  # what a loader gives an iterable dataset
 
 
@@ -75,8 +71,10 @@ def first_epoch(ranks: Sequence[Process]) -> list[Pass]:
 def read_alongside(ranks: Sequence[Process]) -> list[list[Pass]]:
     """Each rank's first pass over every other dataset that feeds the first training step."""
     main = first_epoch(ranks)
+    if not main:
+        return []
     by_dataset: dict[int, list[Pass]] = {}
-    for key in ranks[0].training_passes() if main else ():
+    for key in ranks[0].training_passes():
         found = passes(ranks, key)
         if len(found) == len(ranks) and found[0].epoch.step == main[0].epoch.step and all(e.fetches for e in found):
             by_dataset.setdefault(found[0].epoch.dataset, found)
@@ -118,9 +116,10 @@ def _shared_batch(ranks: Sequence[Process], key: str) -> Fetch | None:
 def _keeps_rows(ranks: Sequence[Process], key: str) -> bool:
     if (batch := _shared_batch(ranks, key)) is None:
         return False
-    rows = [first_step_rows(rank) for rank in ranks]
-    # A rank may cut its rows again, into micro-batches.
-    return len(batch.samples) in (sum(sum(own[:1]) for own in rows), sum(map(sum, rows)))
+    by_rank = [first_step_rows(rank) for rank in ranks]
+    in_first_passes = sum(sum(rows[:1]) for rows in by_rank)
+    in_all_passes = sum(map(sum, by_rank))  # a rank may cut its rows again, into micro-batches
+    return len(batch.samples) in (in_first_passes, in_all_passes)
 
 
 def keeps_stretches(ranks: Sequence[Process], key: str) -> bool:
@@ -132,9 +131,13 @@ def keeps_stretches(ranks: Sequence[Process], key: str) -> bool:
         return False
     by_rank = [rank.of(Windows) for rank in ranks]
     distinct = [len({windows.parts for windows in step}) == len(ranks) for step in zip(*by_rank)]
-    steady = all(len({(w.shapes, w.parts) for w in own[1:]}) == len({w.shapes for w in own[1:]}) for own in by_rank)
+    steady = all(_parts_follow_from_shapes(windows[1:]) for windows in by_rank)
     recurs = len({windows.parts for windows in by_rank[0]}) <= max(1, len(by_rank[0]) // 2)
     return bool(distinct) and all(distinct) and steady and recurs
+
+
+def _parts_follow_from_shapes(windows: list[Windows]) -> bool:
+    return len({(entry.shapes, entry.parts) for entry in windows}) == len({entry.shapes for entry in windows})
 
 
 def first_inputs(process: Process) -> list[Input]:
@@ -185,98 +188,6 @@ def repeated_samples(ranks: Sequence[Process], key: str) -> Counter[str]:
     return +surplus
 
 
-def identities(found: Sequence[Pass]) -> list[list[Hashable]] | None:
-    """For each rank, what it reads in a whole epoch, named so that one sample has one name on all ranks."""
-    censuses = [entry.census for entry in found if entry.census and entry.census.samples]
-    orders = [entry.order.indices.tolist() for entry in found if entry.order is not None]
-    counted = len(censuses) == len(found)
-    if len(orders) == len(found):
-        common = min((len(census.samples) for census in censuses), default=0)
-        one_size = len({entry.epoch.dataset_size for entry in found}) == 1
-        # A dataset that ignores its index and samples at random gives one sample for every index.
-        counted = counted and all(len(set(census.samples)) > 1 for census in censuses)
-        if counted and one_size and len({census.samples[:common] for census in censuses}) == 1:
-            return orders
-        in_range = all(0 <= index < len(c.samples) for order, c in zip(orders, censuses) for index in order)
-        if counted and in_range and all(all(sample) for census in censuses for sample in census.samples[:1]):
-            return [[census.samples[index] for index in order] for order, census in zip(orders, censuses)]
-        return [[(rank, index) for index in order] for rank, order in enumerate(orders)]
-    if all(entry.ended for entry in found):
-        return [list(entry.samples) for entry in found]
-    # A stream's census is what that rank reads. A dataset behind an endless sampler is the same on all of them.
-    if counted and all(entry.is_stream for entry in found) and all(census.complete for census in censuses):
-        return [list(census.samples) for census in censuses]
-    return None
-
-
-def own_epoch(reference: Pass, by_content: bool) -> list[Hashable] | None:
-    """What one device would read in an epoch, left to itself."""
-    census = reference.census if reference.census and reference.census.complete else None
-    if reference.order is None:
-        return list(census.samples) if census and reference.is_stream else None
-    order = reference.order.indices.tolist()
-    known = census and by_content and all(0 <= index < len(census.samples) for index in order)
-    return [census.samples[index] for index in order] if census and known else order
-
-
-@dataclass(frozen=True)
-class Coverage:
-    """How an epoch on all ranks compares with one device's."""
-
-    num_read: int
-    num_distinct: int
-    own_read: int | None
-    own_distinct: int | None
-    global_batch: int
-
-    @property
-    def is_as_varied_as_one_device(self) -> bool:
-        """A sampler may repeat each sample on purpose, and deal the copies to several ranks."""
-        if not self.own_read or not self.own_distinct or self.own_distinct == self.own_read:
-            return False
-        return self.num_distinct / self.num_read > SAMPLING_LUCK * self.own_distinct / self.own_read
-
-
-def coverage(found: Sequence[Pass], ranks: Sequence[Process], reference: Process | None) -> Coverage | None:
-    if (
-        len(found) < 2
-        or not found[0].epoch.batched
-        or is_sliced(ranks, found[0].epoch.key)
-        or (by_rank := identities(found)) is None
-    ):
-        return None
-    read = [sample for samples in by_rank for sample in samples]
-    by_content = bool(read) and isinstance(read[0], tuple) and isinstance(read[0][0], str)
-    own_pass = find_pass(reference, found[0].epoch.key) if reference else None
-    own = own_epoch(own_pass, by_content) if own_pass else None
-    global_batch = sum(len(entry.fetches[0].samples) for entry in found)
-    return Coverage(len(read), len(set(read)), len(own) if own else None, len(set(own)) if own else None, global_batch)
-
-
-def side_by_side(
-    ranks: Sequence[Process], reference: Process | None, kind: type[Keyed]
-) -> Iterator[tuple[list[Keyed], Keyed | None]]:
-    """Each input or draw that all shards have: their events, and the reference's."""
-    streams: dict[tuple[int, str], dict[tuple[int, int], list[Keyed]]] = defaultdict(lambda: defaultdict(list))
-    for rank, process in enumerate(ranks):
-        for event in process.of(kind):
-            streams[event.step, event.key][rank, event.tower].append(event)
-    own: dict[tuple[int, str], list[Keyed]] = defaultdict(list)
-    for event in reference.of(kind) if reference else ():
-        own[event.step, event.key].append(event)
-    first_step = min((event.step for event in ranks[0].of(Input)), default=1) if ranks else 1
-    for key, by_shard in streams.items():
-        lists, ours = list(by_shard.values()), own[key]
-        if key[0] == first_step and len(lists) > 1:  # one rank alone may have made a trial forward pass
-            common = min(map(len, lists))
-            lists, ours = [events[-common:] for events in lists], ours[len(lists[0]) - common :]
-        if len(lists) == len(ranks) == 1:
-            lists = in_turn(lists[0], len(ours))
-        if len(lists) >= max(2, len(ranks)):
-            for index, shards in enumerate(zip(*lists)):
-                yield list(shards), ours[index] if index < len(ours) else None
-
-
 def draws_on_merged_axis(reference: Process, step: int) -> list[Draw]:
     """Draws for, say, two crops of each sample stacked together, whose rows we may have joined in another order."""
     sizes = {size for entry in model_inputs(reference, step)[:1] for size in entry.blob.shape[:1]}
@@ -285,6 +196,9 @@ def draws_on_merged_axis(reference: Process, step: int) -> list[Draw]:
 
 def gpu_seeds_differ(ranks: Sequence[Process]) -> bool:
     """Whether real GPUs would draw differently on each rank, where virtual ones follow the CPU's generator."""
-    seeds = [[entry.value for entry in rank.of(Setting) if entry.name == "GPU seed"] for rank in ranks]
-    by_cpu = [[entry.value for entry in rank.of(Setting) if entry.name == "seed"] for rank in ranks]
-    return len({tuple(own[-1:]) for own in seeds}) > 1 and len({tuple(own[-1:]) for own in by_cpu}) == 1
+
+    def latest(name: str) -> set[str | None]:
+        values = ([entry.value for entry in rank.of(Setting) if entry.name == name] for rank in ranks)
+        return {found[-1] if found else None for found in values}
+
+    return len(latest("GPU seed")) > 1 and len(latest("seed")) == 1

@@ -1,21 +1,35 @@
-"""Finds the line that multiplies or divides a loss."""
+"""Where a loss is summed, multiplied or divided."""
 
-import math
-from collections import defaultdict
-
+from samestep.analysis import fit, op_kinds
 from samestep.analysis.evidence import Evidence
-from samestep.recording.events import Scaling, Site
+from samestep.recording.events import Op, Scaling, Site
+from samestep.recording.reader import Process
 
 
 def line_that_scales(evidence: Evidence, step: int, factor: float) -> Site | None:
-    """The line at which the ranks scale the loss by this much more than one device does."""
-    ranks, reference = evidence.pair
-    theirs: dict[Site | None, list[float]] = defaultdict(list)
-    for scaling in ranks.ranks[0].of(Scaling, step):
-        theirs[scaling.site].append(scaling.factor)
-    own = {scaling.site: scaling.factor for scaling in reversed(reference.of(Scaling, step))} if reference else {}
-    # A division by a count of tokens differs by about as much, and is no mistake.
-    exact = (
-        site for site, found in theirs.items() if math.isclose(found[0], factor, rel_tol=1e-3) and own.get(site, 1) == 1
-    )
-    return next(exact, None)
+    """The line at which the ranks scale the loss by this much, and one device does not."""
+    comparison = evidence.comparison
+    alone = _first_factors(comparison.one, step) if comparison.one else {}
+    for site, found in _first_factors(comparison.candidate.ranks[0], step).items():
+        # A division by a count of tokens differs by about as much, and is no mistake.
+        if fit.is_factor(found, factor) and alone.get(site, 1) == 1:
+            return site
+    return None
+
+
+def _first_factors(process: Process, step: int) -> dict[Site | None, float]:
+    found: dict[Site | None, float] = {}
+    for scaling in process.of(Scaling, step):
+        found.setdefault(scaling.site, scaling.factor)
+    return found
+
+
+def is_summed(evidence: Evidence, step: int) -> bool:
+    """Whether a term of the reference's loss is the sum of the shards' terms, and not their mean."""
+    return any(pair.relation == "sum" for pair in evidence.op_pairs(step))
+
+
+def divisors(process: Process, step: int) -> list[float]:
+    found = [1 / scaling.factor for scaling in process.of(Scaling, step) if scaling.factor]
+    found += [value for op in process.of(Op, step) if op_kinds.is_a(op, op_kinds.DIVIDES) for value in op.constants]
+    return [divisor for divisor in found if divisor > 1]

@@ -1,10 +1,8 @@
-"""Reads the user's source, so that advice can use their own names."""
+"""Reads the structure of the user's source around a recorded line."""
 
 import ast
-import re
 import tokenize
 from collections.abc import Callable, Iterable
-from functools import cache
 
 from samestep.findings import Fix
 from samestep.recording.events import Site
@@ -26,9 +24,24 @@ def _jumps(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Continue, ast.Break, ast.Return))
 
 
+def _names_in(roots: Iterable[ast.AST]) -> set[str]:
+    nodes = [node for root in roots for node in ast.walk(root) if isinstance(node, (ast.Name, ast.Attribute))]
+    return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
+
+
 class UserCode:
     def __init__(self, read: Callable[[str], list[str]] = read_lines) -> None:
-        self._lines = cache(read)
+        self._read = read
+        self._files: dict[str, list[str]] = {}
+
+    def _lines(self, file: str) -> list[str]:
+        if file not in self._files:
+            self._files[file] = self._read(file)
+        return self._files[file]
+
+    def sources(self, files: Iterable[str]) -> dict[str, list[str]]:
+        """The lines of these files, and of any other that was read."""
+        return {file: self._lines(file) for file in [*files, *self._files]}
 
     def line(self, site: Site | None) -> str:
         return "".join(self._lines(site.file)[site.line - 1 : site.line]) if site else ""
@@ -41,19 +54,26 @@ class UserCode:
             return None
         return body[0] if len(body) == 1 else None
 
-    def _holders(self, site: Site) -> list[ast.AST]:
+    def _holders(self, site: Site | None) -> list[ast.AST]:
         """The nodes that span a line."""
+        if site is None:
+            return []
         try:
             tree = ast.parse("\n".join(self._lines(site.file)))
         except (SyntaxError, ValueError):
             return []
         return [node for node in ast.walk(tree) if _holds(node, site.line)]
 
+    def _calls(self, site: Site | None) -> list[ast.Call]:
+        return [node for node in self._holders(site) if isinstance(node, ast.Call)]
+
     def names_passed(self, site: Site | None) -> set[str]:
         """The variables and attributes that go into a line's calls."""
-        calls = [node for node in self._holders(site) if isinstance(node, ast.Call)] if site else []
-        nodes = [node for call in calls for node in ast.walk(call) if isinstance(node, (ast.Name, ast.Attribute))]
-        return {node.id if isinstance(node, ast.Name) else node.attr for node in nodes}
+        return _names_in(self._calls(site))
+
+    def names_used(self, site: Site | None) -> set[str]:
+        """The variables and attributes in a line's expressions."""
+        return _names_in([node for node in self._holders(site) if isinstance(node, ast.expr)])
 
     def branch_before(self, site: Site | None) -> Site | None:
         """The nearest `if` that decides whether a line runs: it holds the line, or jumps past it."""
@@ -67,16 +87,20 @@ class UserCode:
                 lines += [node.lineno for node in holder.body if node.lineno < site.line and _jumps(node)]
         return Site(site.file, max(lines)) if lines else None
 
-    def assigned_name(self, site: Site | None, default: str) -> str:
-        match = re.match(r"\s*([\w.]+)\s*=[^=]", self.line(site))
-        return match[1] if match else default
+    def assigned_name(self, site: Site | None, ending_in: str = "") -> str | None:
+        """For advice: what the statement at a line assigns to, unless it calls something with another name."""
+        for node in self._holders(site):
+            if isinstance(node, ast.Assign):
+                calls_other = isinstance(node.value, ast.Call) and not ast.unparse(node.value.func).endswith(ending_in)
+                return None if calls_other else ast.unparse(node.targets[0])
+        return None
 
-    def find(self, pattern: str, near: Iterable[Site | None]) -> Site | None:
-        """The first line that matches, in the files of these sites."""
-        for file in dict.fromkeys(site.file for site in near if site):
-            for number, text in enumerate(self._lines(file), 1):
-                if re.search(pattern, text.partition("#")[0]):
-                    return Site(file, number)
+    def keyword_line(self, site: Site | None, keyword: str) -> Site | None:
+        """The line at which the call at `site` is given an argument of this name."""
+        for call in self._calls(site):
+            for argument in call.keywords:
+                if site and argument.arg == keyword:
+                    return Site(site.file, argument.lineno)
         return None
 
     def replace(self, site: Site | None, *new: str) -> Fix | None:

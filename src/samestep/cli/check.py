@@ -28,20 +28,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--from-step", type=int, default=1, metavar="K", help="run unobserved until this step")
     add("--single", metavar="COMMAND", help="the one-device command, for a script that counts its own devices")
-    add(
-        "--allow",
-        action="append",
-        default=[],
-        metavar="CAUSE",
-        help="accept this cause and look past it; may be repeated",
-    )
-    add(
-        "--ignore",
-        action="append",
-        default=[],
-        metavar="PATTERN",
-        help="leave out the tensors whose names match, as in 'ema.*'; may be repeated",
-    )
+    add_exceptions(parser)
     add("--device", choices=DEVICES, default="auto", help="auto uses GPUs if there are any, and emulates them if not")
     add(
         "--timeout",
@@ -50,22 +37,44 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="limit for each run of the command (default: %(default)g)",
     )
-    add("--keep", action="store_true", help="keep the recordings and their tensors")
+    add("--keep", action="store_true", help="keep the recordings and their tensors, for `samestep judge`")
     output.add_report_options(parser)
     add("command", nargs=argparse.REMAINDER, help="your training command, or just the script and its arguments")
 
 
+def add_exceptions(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--allow",
+        action="append",
+        default=[],
+        metavar="CAUSE",
+        help="accept this cause and look past it; may be repeated",
+    )
+    parser.add_argument(
+        "--ignore",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out the tensors whose names match, as in 'ema.*'; may be repeated",
+    )
+
+
+def allowed(arguments: argparse.Namespace) -> list[str]:
+    return [cause for entry in arguments.allow for cause in entry.split(",")]
+
+
 def run(arguments: argparse.Namespace) -> int:
+    command = arguments.command[1:] if arguments.command[:1] == ["--"] else arguments.command
     so_far: list[Report] = []
     try:
         with output.progress() as progress:
             report = api.check(
-                arguments.command[arguments.command[:1] == ["--"] :],
+                command,
                 n=arguments.n,
                 steps=arguments.steps,
                 from_step=arguments.from_step,
                 single=arguments.single,
-                allow=[cause for entry in arguments.allow for cause in entry.split(",")],
+                allow=allowed(arguments),
                 ignore=arguments.ignore,
                 device=arguments.device,
                 timeout=arguments.timeout,

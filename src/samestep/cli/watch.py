@@ -16,7 +16,7 @@ from samestep.cli.destinations import destination, require_ours
 from samestep.errors import UsageError
 from samestep.launch.command import parse
 from samestep.render.terminal import headline
-from samestep.rules.registry import CAUSES
+from samestep.rules.registry import rules
 from samestep.watching.job import run_job
 from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, ON_FAULT, Settings
 
@@ -48,7 +48,7 @@ def run(arguments: argparse.Namespace) -> int:
     if arguments.tensorboard and not find_spec("tensorboard"):
         raise UsageError("--tensorboard needs the tensorboard package")
     # The log is rotated, and each finding's last steps are saved beside it.
-    for path in (Path(f"{arguments.log}.1"), *(arguments.log.with_suffix(f".{cause}.jsonl") for cause in CAUSES)):
+    for path in (Path(f"{arguments.log}.1"), *(arguments.log.with_suffix(f".{cause}.jsonl") for cause in rules())):
         require_ours(path)
     board = arguments.tensorboard and os.path.abspath(arguments.tensorboard)
     settings = Settings(

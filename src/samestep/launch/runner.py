@@ -1,4 +1,8 @@
-"""Runs commands under the probes. All the runs of one check share a private folder."""
+"""Runs commands under the probes. All the runs of one check share a private folder.
+
+Most of a short run is Python importing its framework. So a job that is likely to come next is started early, and its
+processes wait after that import until they are given their plan.
+"""
 
 import json
 import os
@@ -7,38 +11,36 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from samestep.launch import overlay, workcopy
+import psutil
+
+from samestep.launch import environment, overlay, workcopy
 from samestep.launch.command import Command, search_path
+from samestep.launch.environment import BOOT
+from samestep.launch.jobs import Job
 from samestep.launch.processes import end_descendants
+from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import reader
-from samestep.recording.events import Failure, ThreadFailure, Update
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, PLAN_VARIABLE, WORLD_VARIABLE, Plan, rank_environment
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, rank_environment
 
-BOOT = Path(__file__).parent.parent / "probes" / "boot"
-FORCED_ENVIRONMENT = {
-    "PYTHONUNBUFFERED": "1",
-    "PYTORCH_JIT": "0",
-    "TORCH_COMPILE_DISABLE": "1",
-    "NVIDIA_TF32_OVERRIDE": "0",
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    "NCCL_SOCKET_IFNAME": "lo",
-    "WANDB_MODE": "disabled",
-    "COMET_MODE": "disabled",
-    "COMET_START_ONLINE": "0",
-    "NEPTUNE_MODE": "debug",
-    "CLEARML_OFFLINE_MODE": "1",
-    "SWANLAB_MODE": "disabled",
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-}
-# A check started inside a job must not inherit that job's place in a cluster.
-DROPPED_PREFIXES = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "TORCH_DISTRIBUTED_DEBUG", "SAMESTEP_PLAN")
+# These run nothing of the user's before the framework is imported, but for the top of the script. A wrapper may.
+DIRECT_PROGRAMS = ("python", "torchrun", "accelerate")
+WAITING_BYTES = 4 << 30  # free memory for each waiting process: several times its own, so that the run keeps its room
+
+
+@dataclass(frozen=True)
+class _Started:
+    job: Job
+    plan: Plan  # with its paths
+    folder: Path
+    keeper: subprocess.Popen[bytes]
+    downloads: frozenset[Path]  # those that its view of the files began with
 
 
 class Runner:
@@ -46,10 +48,12 @@ class Runner:
         self.folder = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
         self.store = self.folder / "tensors"
         self.store.mkdir()
+        self.latest = self.folder
+        self.history: list[tuple[Job, Run]] = []
         self._timeout = timeout
         self._progress = progress
         self._num_runs = 0
-        self.latest = self.folder  # the folder of the run that was started last
+        self._waiting: list[_Started] = []
 
     @cached_property
     def has_overlay(self) -> bool:
@@ -57,7 +61,7 @@ class Runner:
             return False
         trial = self.folder / "trial"
         (trial / "view").mkdir(parents=True)
-        keeper = start_keeper(self._job(trial, in_overlay=True), Path.cwd(), dict(os.environ), trial / "output.log")
+        keeper = start_keeper(self._orders(trial, in_overlay=True), Path.cwd(), dict(os.environ), trial / "output.log")
         keeper.wait()
         _remove(trial)
         return keeper.poll() == 0
@@ -68,70 +72,34 @@ class Runner:
         others = "any write elsewhere" if workcopy.landlock_version() else "Python's own writes elsewhere (only those)"
         return f"the script ran in a copy of its folder, and {others} would be refused"
 
-    def run(self, command: Command, plan: Plan, title: str, timeout: float | None = None) -> Run:
+    def run(self, job: Job, title: str, timeout: float | None = None, then: Sequence[Job] = ()) -> Run:
         self._progress(title)
-        folder, cwd = self._new_folder(plan.crash_control or plan.mode), Path.cwd()
-        (folder / "view").mkdir()
-        argv, environment = command.argv(), _environment(plan, folder)
-        plan = replace(plan, folder=str(folder), store=str(self.store), root=str(cwd))
-        if not self.has_overlay:
-            copy = _prepare_copy(cwd, folder, self.folder, environment)
-            argv = [word.replace(f"{cwd}{os.sep}", f"{copy}{os.sep}") for word in argv]
-            plan, cwd = replace(plan, root=str(copy), writable=str(self.folder)), copy
-        plan.save(folder / "plan.json")
-        processes = {"command": environment}
-        if command.bare:
-            size = plan.world_size or DEFAULT_WORLD_SIZE
-            processes = {str(rank): {**environment, **rank_environment(rank, size)} for rank in range(size)}
-            (folder / "num-processes").write_text(str(size))
-
-        shown: set[str] = set()
-        # Other runs either repeat this one's failure, or fail for a reason of ours that the report explains.
-        is_the_scripts_run = plan.mode == "record" and not plan.crash_control and plan.precision != "float32"
-
-        def report(recording: reader.Recording, seconds: float) -> None:
-            num_steps = min((len(rank.of(Update)) for rank in recording.ranks), default=0)
-            where = f"step {num_steps}" if num_steps else "starting"
-            self._progress("; ".join([f"{title}: {where}, {seconds:.0f} s", *recording.notes("estimate")]))
-            # A peer that dies in a collective only echoes the first failure.
-            failures: list[Failure | ThreadFailure] = [
-                *recording.everywhere(ThreadFailure),
-                *(f for f in recording.everywhere(Failure) if not f.in_collective),
-            ]
-            for failure in failures:
-                if is_the_scripts_run and failure.traceback not in shown:
-                    shown.add(failure.traceback)
-                    self._progress(failure.traceback)
-
-        inherited = {
-            name: value
-            for name, value in os.environ.items()
-            if not name.startswith(DROPPED_PREFIXES) and name not in rank_environment(0, 1)
-        }
-        job = self._job(folder, self.has_overlay, argv=argv, processes=processes)
-        began = time.monotonic()
-        keeper = start_keeper(job, cwd, inherited, folder / "output.log")
+        started = self._release(job) or self._start(job)
+        self.latest, began = started.folder, time.monotonic()
         try:
-            run = supervise(keeper, folder, timeout or self._timeout, report)
-            return replace(run, seconds=time.monotonic() - began)
+            for upcoming in then:
+                self._start_early(upcoming)
+            progress = RunProgress(title, job.plan, self._progress)
+            run = supervise(started.keeper, started.folder, timeout or self._timeout, progress)
+            run = replace(run, seconds=time.monotonic() - began)
         finally:
-            end_descendants(keeper.pid)
-            keeper.kill()
-            keeper.wait()
-            overlay.keep_downloads(folder / "view", self.folder)
-            _remove(folder / "view")
+            self._end(started)
+        self.history.append((job, run))
+        return run
 
     def run_helper(self, module: str, *arguments: str) -> reader.Recording:
-        """Runs one of our own modules with no probes, and reads the events that it writes."""
         folder = self._new_folder("helper")
         python = shutil.which("python", path=search_path()) or sys.executable
         with (folder / "output.log").open("wb") as log:
             argv = [python, "-m", module, str(folder), str(self.store), *arguments]
             subprocess.run(argv, cwd=folder, stdout=log, stderr=log, check=False)
-        return reader.read(folder)
+        recording = reader.read(folder)
+        self.history.append((Job(Command((module, *arguments)), Plan()), Run(recording)))
+        return recording
 
     def clean_up(self, keep: bool) -> None:
         """Leaves the logs, or everything if asked."""
+        self._drop_waiting(self._waiting)
         _remove(self.folder / overlay.DOWNLOADS)
         if not keep:
             _remove(self.store)
@@ -140,55 +108,113 @@ class Runner:
                     _remove(path)
 
     def discard(self) -> None:
+        self._drop_waiting(self._waiting)
         _remove(self.folder)
+
+    def _start(self, job: Job, held: bool = False) -> _Started:
+        folder, cwd = self._new_folder(job.plan.crash_control or job.plan.mode), Path.cwd()
+        (folder / "view").mkdir()
+        argv, variables = job.command.argv(), environment.for_run(job.plan, folder)
+        plan = replace(
+            job.plan, folder=str(folder), store=str(self.store), source=self._source(job), root=str(cwd), held=held
+        )
+        if not self.has_overlay:
+            copy = _prepare_copy(cwd, folder, self.folder, variables)
+            argv = [word.replace(f"{cwd}{os.sep}", f"{copy}{os.sep}") for word in argv]
+            plan, cwd = replace(plan, root=str(copy), writable=str(self.folder)), copy
+        plan.save(folder / "plan.json")
+        processes = {"command": variables}
+        if job.command.bare:
+            size = plan.world_size or DEFAULT_WORLD_SIZE
+            processes = {str(rank): {**variables, **rank_environment(rank, size)} for rank in range(size)}
+            (folder / "num-processes").write_text(str(size))
+        orders = self._orders(folder, self.has_overlay, argv=argv, processes=processes)
+        keeper = start_keeper(orders, cwd, environment.inherited(), folder / "output.log")
+        return _Started(job, plan, folder, keeper, self._downloads())
+
+    def _start_early(self, job: Job) -> None:
+        is_direct = job.command.bare or Path(job.command.words[0]).name.startswith(DIRECT_PROGRAMS)
+        has_room = psutil.virtual_memory().available > WAITING_BYTES * (job.plan.world_size or DEFAULT_WORLD_SIZE)
+        if self.has_overlay and is_direct and has_room and not self._waiting_for(job):
+            self._waiting.append(self._start(job, held=True))
+
+    def _waiting_for(self, job: Job) -> _Started | None:
+        self._drop_waiting([entry for entry in self._waiting if self._is_outdated(entry, job)])
+        return next((entry for entry in self._waiting if entry.job.plan.mode == job.plan.mode), None)
+
+    def _is_outdated(self, waiting: _Started, job: Job) -> bool:
+        if waiting.downloads != self._downloads():
+            return True  # it would fetch them again
+        return waiting.job.plan.mode == job.plan.mode and _fixed_at_start(waiting.job) != _fixed_at_start(job)
+
+    def _release(self, job: Job) -> _Started | None:
+        waiting = self._waiting_for(job)
+        if waiting:
+            self._waiting.remove(waiting)
+            paths = waiting.plan
+            plan = replace(job.plan, folder=paths.folder, store=paths.store, source=self._source(job), root=paths.root)
+            plan.save(waiting.folder / RELEASE_FILE)
+        return waiting
+
+    def _drop_waiting(self, unwanted: list[_Started]) -> None:
+        for entry in list(unwanted):
+            self._waiting.remove(entry)
+            _kill(entry.keeper)
+            _remove(entry.folder)
+
+    def _end(self, started: _Started) -> None:
+        _kill(started.keeper)
+        overlay.keep_downloads(started.folder / "view", self.folder)
+        _remove(started.folder / "view")
+
+    def _source(self, job: Job) -> str:
+        return str(self.folder / job.plan.source)
+
+    def _downloads(self) -> frozenset[Path]:
+        return frozenset((self.folder / overlay.DOWNLOADS).rglob("*"))
 
     def _new_folder(self, name: str) -> Path:
         self._num_runs += 1
-        folder = self.latest = self.folder / f"{self._num_runs}-{name}"
+        folder = self.folder / f"{self._num_runs}-{name}"
         folder.mkdir()
         return folder
 
-    def _job(self, folder: Path, in_overlay: bool, **more: Any) -> dict[str, Any]:
-        job = {"folder": str(folder), "shared": str(self.folder), "overlay": in_overlay, "parent": os.getpid()}
-        return {**job, "processes": {}, **more}
+    def _orders(self, folder: Path, in_overlay: bool, **more: Any) -> dict[str, Any]:
+        """For the keeper."""
+        orders = {"folder": str(folder), "shared": str(self.folder), "overlay": in_overlay, "parent": os.getpid()}
+        return {**orders, "processes": {}, **more}
 
 
-def start_keeper(job: dict[str, Any], cwd: Path, env: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
+def _fixed_at_start(job: Job) -> Job:
+    """A job, without what a waiting process can still be told."""
+    changes = Changes(visible_devices=job.plan.changes.visible_devices)
+    return replace(job, plan=replace(job.plan, source="", start_step=1, last_step=None, changes=changes))
+
+
+def _kill(keeper: subprocess.Popen[bytes]) -> None:
+    end_descendants(keeper.pid)
+    keeper.kill()
+    keeper.wait()
+
+
+def start_keeper(orders: dict[str, Any], cwd: Path, env: dict[str, str], log: Path) -> subprocess.Popen[bytes]:
     # The working folder stays off its path, so that a user's `random.py` cannot hide a standard module.
     code = "import sys; sys.path[0] = sys.argv[2]; from samestep.launch.keeper import main; main()"
-    argv = [sys.executable, "-c", code, json.dumps(job), str(BOOT.parents[2])]
+    argv = [sys.executable, "-c", code, json.dumps(orders), str(BOOT.parents[2])]
     with log.open("wb") as output:
         return subprocess.Popen(
             argv, cwd=cwd, env=env, stdin=subprocess.DEVNULL, stdout=output, stderr=output, start_new_session=True
         )
 
 
-def _environment(plan: Plan, folder: Path) -> dict[str, str]:
-    environment = {
-        **FORCED_ENVIRONMENT,
-        PLAN_VARIABLE: str(folder / "plan.json"),
-        "PATH": search_path(),
-        "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
-        "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/view/mlflow.db",
-        "MASTER_PORT": "29500",  # so that no library goes looking for a free one
-        # The same in every run, since the thread count changes rounding.
-        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(max(1, min(8, (os.cpu_count() or 1) // 4)))),
-    }
-    if plan.world_size:
-        environment[WORLD_VARIABLE] = str(plan.world_size)
-    if plan.device == "cpu":
-        environment["CUDA_VISIBLE_DEVICES"] = ""
-    return environment
-
-
-def _prepare_copy(cwd: Path, folder: Path, shared: Path, environment: dict[str, str]) -> Path:
+def _prepare_copy(cwd: Path, folder: Path, shared: Path, variables: dict[str, str]) -> Path:
     copy = folder / "view" / "root" / cwd.relative_to(cwd.anchor)
     workcopy.copy_folder(cwd, copy, leave_out=shared)
     workcopy.link_neighbours(cwd, copy)
     temporary = shared / "tmp"  # short, because socket paths are made in it
     _remove(temporary)
     temporary.mkdir()
-    environment.update(
+    variables.update(
         dict.fromkeys(("TMPDIR", "MPLCONFIGDIR", "TRITON_CACHE_DIR"), str(temporary)),
         PWD=str(copy),
         PYTHONDONTWRITEBYTECODE="1",

@@ -1,1 +1,1 @@
-"""Record, replay, diagnose: the only code that knows this order."""
+"""Records, replays, and runs the experiments that the rules ask for. It knows no cause by name."""

@@ -4,23 +4,29 @@ import re
 import time
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 
-from samestep.analysis import doubts, ignoring, obstacles, overview, replicas
+from samestep.analysis import doubts, ignoring, obstacles, replicas
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.user_code import UserCode
 from samestep.errors import UsageError
-from samestep.findings import Finding, Report, verdict
+from samestep.findings import Report
 from samestep.launch.runner import Runner
 from samestep.launch.supervisor import STALLED, Run
-from samestep.pipeline import crashes, edits
-from samestep.pipeline.crashes import Crash
-from samestep.pipeline.diagnose import diagnose
+from samestep.pipeline import crashes, edits, kept
+from samestep.pipeline.crashes import Trouble
+from samestep.pipeline.lab import Laboratory
 from samestep.pipeline.options import Options
+from samestep.pipeline.reference import Search
+from samestep.pipeline.report import build_report
 from samestep.pipeline.runs import Runs
 from samestep.recording import reader
-from samestep.recording.reader import Recording
-from samestep.rules import registry
+from samestep.recording.plan import Changes
+from samestep.rules import judging
+from samestep.rules.judging import Judgement
+from samestep.rules.rule import Occasion
 
 
 def run_check(
@@ -29,15 +35,12 @@ def run_check(
     on_interrupt: Callable[[Report], None] | None = None,
 ) -> Report:
     runner = Runner(options.timeout, progress)
-    check = _Check(Runs(options, runner))
     try:
-        with np.errstate(all="ignore"):  # masks of -inf and NaNs are among the things that we measure
-            report = check.run(on_interrupt)
+        report = _run_and_keep(runner, options, on_interrupt)
     except OSError as error:
         runner.discard()
-        return Report(
-            "inconclusive", invocation=str(options.command), reason=f"samestep could not keep its recording: {error}"
-        )
+        reason = f"samestep could not keep its recording: {error}"
+        return Report("inconclusive", invocation=str(options.command), reason=reason)
     except BaseException:
         runner.discard()
         raise
@@ -45,121 +48,126 @@ def run_check(
     return report
 
 
-class _Check:
-    def __init__(self, runs: Runs) -> None:
-        self._runs, self._options = runs, runs.options
+def _run_and_keep(runner: Runner, options: Options, on_interrupt: Callable[[Report], None] | None) -> Report:
+    began, code = time.time_ns(), UserCode()
+    check = Check(Runs(options, runner), code)
+    try:
+        report = check.run()
+    except (KeyboardInterrupt, SystemExit):
+        if on_interrupt:
+            reason = "the check was interrupted, so this is only what was found so far"
+            on_interrupt(replace(check.so_far(reason), folder=""))
+        raise
+    files = sorted({file for _, run in runner.history for file in edits.user_files(run.recording)})
+    if edited := edits.edited_since(began, files):
+        reason = f"{', '.join(edited)} changed during the check, so its runs may not be of one program. Run it again"
+        return replace(
+            report, verdict="inconclusive", reason=reason, findings=(), checked=(), rules=(), script_output=""
+        )
+    if options.keep:
+        kept.save(runner, options, code.sources(files))
+    return report
+
+
+def judge_again(folder: Path, allow: frozenset[str], ignore: tuple[str, ...]) -> Report:
+    """Goes through a check as before, but finds each of its runs in the folder that it kept."""
+    runs = kept.KeptRuns(folder)
+    options = replace(runs.options, allow=runs.options.allow | allow, ignore=(*runs.options.ignore, *ignore))
+    check = Check(Runs(options, runs), UserCode(runs.source_lines))
+    try:
+        return check.run()
+    except kept.NotKept as missing:
+        return check.so_far(f"this needs a run that the check did not make ({missing}). Run the check again")
+
+
+class Check:
+    def __init__(self, runs: Runs, code: UserCode) -> None:
+        self._runs = runs
+        self._options = runs.options
+        self._code = code
         self._evidence: Evidence | None = None  # as far as it has been gathered
 
-    def run(self, on_interrupt: Callable[[Report], None] | None) -> Report:
-        began = time.time_ns()
-        try:
-            report = self._run()
-        except (KeyboardInterrupt, SystemExit):
-            if on_interrupt:
-                on_interrupt(self._so_far())
-            raise
-        edited = edits.edited_since(began, self._evidence.ranks) if self._evidence else []
-        if not edited:
-            return report
-        reason = f"{', '.join(edited)} changed during the check, so its runs may not be of one program. Run it again"
-        return replace(report, verdict="inconclusive", reason=reason, findings=(), checked=(), script_output="")
+    def run(self) -> Report:
+        with np.errstate(all="ignore"):  # masks of -inf and NaNs are among the things that we measure
+            return self._record()
 
-    def _so_far(self) -> Report:
+    def so_far(self, reason: str) -> Report:
+        """For a check that cannot go on."""
         evidence = self._evidence
         if evidence is None:
-            evidence = Evidence(ignoring.without(reader.read(self._runs.runner.latest), self._options.ignore))
-        evidence = replace(evidence, interrupted=True)
-        report = _report(self._runs, evidence, self._findings(evidence), "the check was interrupted", "")
-        return replace(report, reason="the check was interrupted, so this is only what was found so far", folder="")
+            evidence = Evidence.of(ignoring.without(reader.read(self._runs.launcher.latest), self._options.ignore))
+        with np.errstate(all="ignore"):
+            return replace(self._report(replace(evidence, interrupted=True), Trouble(reason)), reason=reason)
 
-    def _findings(self, evidence: Evidence) -> tuple[Finding, ...]:
-        ranks = evidence.ranks
-        complete = ranks.ranks and len(ranks.ranks) == ranks.world_size and not ranks.notes("unsupported")
-        return registry.judge(evidence, self._options.allow) if complete else ()
-
-    def _run(self) -> Report:
-        runs, options = self._runs, self._options
-        recorded = runs.record()
+    def _record(self) -> Report:
+        recorded = self._runs.record()
         missing = re.search(r"No module named '(torch|tensorflow)'", recorded.output)
         if missing and not recorded.recording.ranks:
-            raise UsageError(f"{missing[1]} is not installed in the environment that runs {str(options.command)!r}")
-        evidence = self._evidence = Evidence(recorded.recording, stalled=recorded.problem == STALLED)
-        trouble = Crash(recorded.problem, recorded.output)
-        if recorded.crashed and not evidence.mismatch:
-            trouble = crashes.attribute(recorded, runs)
+            command = str(self._options.command)
+            raise UsageError(f"{missing[1]} is not installed in the environment that runs {command!r}")
+        evidence = Evidence.of(recorded.recording, stalled=recorded.problem == STALLED)
+        evidence = self._evidence = replace(evidence, code=self._code)
+        trouble = Trouble(recorded.problem, recorded.output)
+        if recorded.crashed and not evidence.agreement.mismatch:
+            trouble = crashes.attribute(recorded, self._runs)
         if trouble.ours:
-            unproved = tuple(replace(f, severity="warning") for f in self._findings(evidence) if f.severity == "error")
-            return replace(_report(runs, evidence, unproved, trouble.reason, trouble.output), checked=())
-        nothing_to_replay = obstacles.in_recording(evidence.ranks)
-        if nothing_to_replay or recorded.timed_out or evidence.ranks.notes("unsupported"):
-            return _report(
-                runs, evidence, self._findings(evidence), trouble.reason or nothing_to_replay, trouble.output
-            )
+            return self._unproved(evidence, trouble)
+        nothing_to_replay = obstacles.in_recording(evidence.recording)
+        if nothing_to_replay or recorded.timed_out or evidence.recording.notes("unsupported"):
+            return self._report(evidence, replace(trouble, reason=trouble.reason or nothing_to_replay))
         return self._compare(evidence, trouble)
 
-    def _compare(self, evidence: Evidence, trouble: Crash) -> Report:
-        runs, options = self._runs, self._options
-        last_step = int(min(replicas.steps(evidence.ranks)[-1], evidence.finite_until, evidence.sound_until))
-        replayed = runs.first_reference(last_step)
-        evidence = self._evidence = replace(evidence, reference=replayed.recording, dealt=runs.dealt)
+    def _compare(self, recorded: Evidence, trouble: Trouble) -> Report:
+        agreement = recorded.agreement
+        last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
+        reference = Search(self._runs, recorded.recording, last_step, self._code).first_that_runs(Changes())
+        baseline = reference.run.recording
+        comparison = replace(recorded.comparison, baseline=baseline, baseline_changes=reference.changes)
+        evidence = self._evidence = replace(recorded, reference=baseline, comparison=comparison)
         if other_model := obstacles.other_parameters(evidence):
-            # Ranks that split a model rightly differ in all but their data's encoding.
-            findings = registry.judge(replace(evidence, compared_ranks=Recording()), options.allow, ["dataset-differs"])
-            return _report(runs, Evidence(evidence.ranks), findings, other_model, "")
+            judgement = judging.judge(evidence, self._options.allow, Occasion.OTHER_MODEL)
+            return build_report(self._runs, recorded, judgement, Trouble(other_model))
         if not trouble.reason:
-            trouble = self._replay_trouble(replayed) or trouble
-        for evidence in diagnose(self._evidence, runs):
+            trouble = self._trouble_on_one_rank(reference.run, evidence) or trouble
+        for evidence in Laboratory(self._runs).investigate(self._evidence):
             self._evidence = evidence
-        reason = trouble.reason or obstacles.in_comparison(evidence, bool(options.single))
-        reason = reason or _open_question(evidence, options)
-        return _report(runs, evidence, self._findings(evidence), reason, trouble.output)
+        reason = trouble.reason or obstacles.in_comparison(evidence, bool(self._options.single))
+        return self._report(evidence, replace(trouble, reason=reason or self._open_question(evidence)))
 
-    def _replay_trouble(self, replayed: Run) -> Crash | None:
-        problem = replayed.problem or ("" if replicas.steps(replayed.recording) else "it ended before its first step")
-        if not problem:
-            return None
-        crash = Crash(problem, replayed.output)
+    def _trouble_on_one_rank(self, replayed: Run, evidence: Evidence) -> Trouble | None:
         if replayed.crashed:
-            crash = crashes.attribute(replayed, self._runs, one_rank=True)
-        if crash.ours:
-            return crash
+            trouble = crashes.attribute(replayed, self._runs, source=evidence.recording)
+        elif replayed.problem or not replicas.steps(replayed.recording):
+            trouble = Trouble(replayed.problem or "it ended before its first step", replayed.output)
+        else:
+            return None
+        if trouble.ours:
+            return trouble
         advice = obstacles.try_single(bool(self._options.single))
-        return replace(crash, reason=f"the 1-rank run failed: {crash.reason}{advice}")
+        return replace(trouble, reason=f"the 1-rank run failed: {trouble.reason}{advice}")
 
+    def _open_question(self, evidence: Evidence) -> str:
+        explained = judging.explanations(evidence, self._options.allow)
+        if not explained.open_gaps:
+            return ""
+        gap = explained.open_gaps[0]
+        if doubt := doubts.doubt(evidence, gap):
+            return f"step {gap.step} differs, but {doubt}{obstacles.try_single(bool(self._options.single))}"
+        causes = ", ".join(finding.cause for finding in explained.findings)
+        return f"{causes} is allowed, but its effect could not be removed, so it may hide another fault"
 
-def _open_question(evidence: Evidence, options: Options) -> str:
-    explained, still_open = registry.explanations(evidence, options.allow)
-    if not still_open:
-        return ""
-    if doubt := doubts.doubt(evidence, still_open[0]):
-        return f"step {still_open[0].step} differs, but {doubt}{obstacles.try_single(bool(options.single))}"
-    causes = ", ".join(finding.cause for finding in explained)
-    return f"{causes} is allowed, but its effect could not be removed, so it may hide another fault"
+    def _unproved(self, evidence: Evidence, trouble: Trouble) -> Report:
+        """What a run that we broke has shown is a warning at most, and nothing in it is in order."""
+        errors = [finding for finding in self._judge(evidence).findings if finding.severity == "error"]
+        warnings = tuple(replace(finding, severity="warning") for finding in errors)
+        return build_report(self._runs, evidence, Judgement(warnings), trouble)
 
+    def _report(self, evidence: Evidence, trouble: Trouble) -> Report:
+        return build_report(self._runs, evidence, self._judge(evidence), trouble)
 
-def _report(runs: Runs, evidence: Evidence, findings: tuple[Finding, ...], reason: str, output: str) -> Report:
-    causes = {finding.cause for finding in findings if finding.severity != "note" or finding.allowed}
-    patterns, plain = runs.options.ignore, registry.plain_names(evidence.ranks)
-    hidden = {entry: [name for name in runs.tensor_names if ignoring.matches(name, entry)] for entry in patterns}
-    ignored = [plain(name) for names in hidden.values() for name in names]
-    ignored += [f"nothing that matches {entry!r}" for entry, names in hidden.items() if not names]
-    has_ranks = bool(evidence.ranks.ranks)
-    # A hang explains why the run ended, and why nothing followed it.
-    explained = verdict(findings, reason) == "different" and (evidence.mismatch or evidence.stalled or not output)
-    return Report(
-        verdict(findings, reason),
-        invocation=str(runs.options.command),
-        summary=overview.summary(evidence),
-        steps_compared=len(evidence.comparisons) if has_ranks else 0,
-        findings=findings,
-        reason="" if explained else reason,
-        script_output=output if reason and not explained else "",
-        checked=tuple(overview.checked(evidence, causes)) if has_ranks else (),
-        not_checked=tuple(overview.not_checked(evidence)),
-        altered=(*overview.altered(evidence), *runs.altered, runs.runner.describe_protection()),
-        changes=tuple(overview.changes(evidence)) if has_ranks else (),
-        machines=tuple({"rank": str(rank.start.rank), **rank.start.machine} for rank in evidence.ranks.ranks),
-        figures=overview.figures(evidence),
-        folder=str(runs.runner.folder),
-        ignored=tuple(dict.fromkeys(ignored)),
-    )
+    def _judge(self, evidence: Evidence) -> Judgement:
+        recording = evidence.recording
+        all_reported = 0 < evidence.world_size == recording.world_size
+        if not all_reported or recording.notes("unsupported"):
+            return Judgement()
+        return judging.judge(evidence, self._options.allow)

@@ -6,36 +6,44 @@ from dataclasses import dataclass
 from samestep.launch.supervisor import Run
 from samestep.pipeline.runs import Runs, last_line
 from samestep.recording.events import EMULATED, Skip
+from samestep.recording.reader import Recording
 
 NEEDS_A_GPU = re.compile(r"CUDA|[Tt]riton|libcuda|nvcc|NVIDIA|flash.attn")
 MENTIONS_A_STAND_IN = re.compile(r"[Gg]loo|\bCPU\b|['\"]cpu['\"]|\bcuda\b|samestep")
 # Unobserved, a script is faster. A run that lasts this much longer than the one that crashed has got past that point.
-PATIENCE_FACTOR, PATIENCE_SECONDS = 2, 20
+PATIENCE_FACTOR = 2
+PATIENCE_SECONDS = 20
+ERROR_LENGTH = 600  # the end of a traceback, without the frames that led to it
 REPORT = "This is a fault in samestep, and says nothing about the script: please report it"
 
 
 @dataclass(frozen=True)
-class Crash:
+class Trouble:
+    """Why a run, or the whole check, did not come to its end."""
+
     reason: str
-    output: str
+    output: str = ""
     ours: bool = False
 
 
-def attribute(run: Run, runs: Runs, one_rank: bool = False) -> Crash:
+def attribute(run: Run, runs: Runs, source: Recording | None = None) -> Trouble:
+    """`source` is the recording that the run replayed on one rank, if it did."""
+    one_rank = source is not None
     step = max((event.step for process in run.recording.processes for event in process.events[-1:]), default=1)
     seconds = min(runs.options.timeout, PATIENCE_FACTOR * run.seconds + PATIENCE_SECONDS)
-    control = runs.crash_control("unobserved", step, seconds, one_rank)
+    control = runs.crash_control("unobserved", step, seconds, source)
     if not control.crashed:
-        return Crash(_ours(run, control, step, one_rank), run.output, ours=True)
+        return Trouble(_ours(run, control, step, one_rank), run.output, ours=True)
     # What it printed with no observer is the script's own.
-    problem, output = (run.problem if last_line(control) == last_line(run) else control.problem), control.output
+    output = control.output
+    problem = run.problem if last_line(control) == last_line(run) else control.problem
     # The ranks ran on the same stand-ins, so those are not what stops one rank.
     if one_rank or EMULATED not in control.recording.notes("altered"):
-        needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-600:]) and not _on_real_gpus(run)
-        return Crash(
+        needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-ERROR_LENGTH:]) and not _on_real_gpus(run)
+        return Trouble(
             _needs_a_gpu(problem) if needs_gpu else f"{problem}, and does so with samestep's observers off", output
         )
-    return _with_virtual_gpus(control, runs.crash_control("plain", step, seconds, one_rank), problem)
+    return _with_virtual_gpus(control, runs.crash_control("plain", step, seconds, source), problem)
 
 
 def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
@@ -49,18 +57,18 @@ def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
     return f"{what} failed before step {step}, and without them the script {how}. {REPORT}"
 
 
-def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Crash:
+def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Trouble:
     error = last_line(control)
     if plain.crashed and last_line(plain) == error:
-        return Crash(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
-    if NEEDS_A_GPU.search(control.output[-600:]):
-        return Crash(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)
+        return Trouble(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
+    if NEEDS_A_GPU.search(control.output[-ERROR_LENGTH:]):
+        return Trouble(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)
     # A script that starts one worker for each GPU ends well without any, and has shown nothing.
     started = bool(plain.recording.ranks) or not control.recording.ranks
     if (started and not plain.crashed) or MENTIONS_A_STAND_IN.search(error):
         reason = "the run failed on samestep's stand-ins for GPUs and NCCL, which are the likely cause"
-        return Crash(f"{reason}. One real GPU is enough for the check", control.output, ours=True)
-    return Crash(
+        return Trouble(f"{reason}. One real GPU is enough for the check", control.output, ours=True)
+    return Trouble(
         f"{problem}, also with samestep's observers off. It does not start without GPUs, "
         "so their emulation cannot be ruled out as the cause",
         control.output,

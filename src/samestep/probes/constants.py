@@ -1,69 +1,122 @@
-"""Rewrites numbers that a script hard-codes, so that one process can stand for several."""
+"""Rewrites numbers that a script hard-codes, so that one process can stand for several.
+
+A variable is proposed by how the script used it, or by its name. Either way the rewrite is stated as a guess, and a
+difference that follows is put to a control.
+"""
 
 import argparse
 import ctypes
 import re
 import sys
-from collections.abc import Iterable, Iterator
-from types import SimpleNamespace
-from typing import Any
+from collections.abc import Collection, Iterable, Iterator
+from types import FrameType, SimpleNamespace
+from typing import Any, Literal
 
 from samestep.analysis.user_code import UserCode
 from samestep.probes.session import Session
 from samestep.probes.sites import Sites
+from samestep.recording.events import Site
 
-BATCH_SIZE = re.compile(r"(?!.*(batches|step|accum|norm|idx|index|eval|val|test))(.*batch.*|(.*_)?(bs|bsz|b))$", re.I)
-WORLD_SIZE = re.compile(
-    r".*(world.*|n(um)?_?(gpu|proc|process|replica|device|rank)e?s?(_per_node)?|gpus)$|size$|ws$", re.I
-)
-MAX_DEPTH = 3
-NAMES = {"batch-size": BATCH_SIZE, "world-size": WORLD_SIZE}
+Kind = Literal["batch-size", "world-size"]
+Variable = tuple[dict[Any, Any], str]  # a namespace, and a name in it
+
+LIKELY_NAMES = {
+    "batch-size": re.compile(
+        r"(?!.*(batches|step|accum|norm|idx|index|eval|val|test))(.*batch.*|(.*_)?(bs|bsz|b))$", re.I
+    ),
+    "world-size": re.compile(
+        r".*(world.*|n(um)?_?(gpu|proc|process|replica|device|rank)e?s?(_per_node)?|gpus)$|size$|ws$", re.I
+    ),
+}
+MAX_DEPTH = 3  # settings lie no deeper than config.train.loader
+MAX_ENTRIES = 1000  # a larger dictionary is data
 
 
-def may_rewrite(session: Session, kind: str, name: object) -> bool:
-    return isinstance(name, str) and bool(NAMES[kind].match(name)) and name not in session.changes.leave_alone
+def names_passed(sites: Iterable[Site | None]) -> set[str]:
+    code = UserCode()
+    return {name for site in sites for name in code.names_passed(site)}
 
 
-def rewrite(session: Session, kind: str, old: int, new: int, extra: Iterable[Any] = ()) -> list[str]:
-    """Sets each of the user's variables and settings whose value is `old`, if its name suggests that it is a `kind`.
+def raise_batch_size(session: Session, old: int, new: int, used: Collection[str], holders: Iterable[Any]) -> list[str]:
+    """`used` are the names that went into making a batch. `holders` are objects that may keep the size."""
+    changes = session.changes
+    variables = _holding(session.sites, old, holders)
+    names = {name for _, name in variables}
+    # The line that makes a batch names other numbers too, so those are proposed only if no name speaks for itself.
+    proposed = set(filter(LIKELY_NAMES["batch-size"].match, names)) or names.intersection(used)
+    chosen = proposed.union(changes.also_rewrite).difference(changes.leave_alone)
+    for name in sorted(names - chosen):
+        session.note("not-rewritten", name)
+    changed = _assign([variable for variable in variables if variable[1] in chosen], new)
+    for name in changed:
+        session.guess("batch-size", name)
+    return changed
 
-    Each is stated as a guess, so that a difference that follows is put to a control. A variable that the script
-    is passing as its number of devices right now is no guess.
-    """
-    sites = session.sites
-    certain = UserCode().names_passed(sites.here()) if kind == "world-size" else set()
-    changed: list[str] = []
+
+def change_world_size(session: Session, old: int, new: int, used: Collection[str] = ()) -> list[str]:
+    """`used` are the names that the workers were started with. One that joins the group right now is no guess."""
+    certain = names_passed([session.sites.here()])
+
+    def is_chosen(name: str) -> bool:
+        is_proposed = name in certain or name in used or LIKELY_NAMES["world-size"].match(name) is not None
+        return is_proposed and name not in session.changes.leave_alone
+
+    changed = _assign([variable for variable in _holding(session.sites, old) if is_chosen(variable[1])], new)
+    for name in changed:
+        if name not in certain:
+            session.guess("world-size", name)
+    return changed
+
+
+def may_rewrite(session: Session, kind: Kind, name: str) -> bool:
+    """For a setting that is kept outside the script's own variables."""
+    return bool(LIKELY_NAMES[kind].match(name)) and name not in session.changes.leave_alone
+
+
+class _Locals(dict[str, Any]):
+    """A frame's variables. Before Python 3.13, `f_locals` is a copy that has to be written back."""
+
+    def __init__(self, frame: FrameType) -> None:
+        super().__init__(frame.f_locals)
+        self._frame = frame
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        self._frame.f_locals[name] = value
+        if sys.version_info < (3, 13):
+            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
+
+
+def _holding(sites: Sites, value: int, holders: Iterable[Any] = ()) -> list[Variable]:
+    """The user's variables and settings that have this value."""
+    found: list[Variable] = []
     seen: set[int] = set()
 
     def visit(namespace: dict[Any, Any], depth: int) -> None:
-        if id(namespace) in seen or depth > MAX_DEPTH or len(namespace) > 1000:
+        if id(namespace) in seen or depth > MAX_DEPTH or len(namespace) > MAX_ENTRIES:
             return
         seen.add(id(namespace))
-        for name, value in list(namespace.items()):
-            if type(value) is int and value == old and may_rewrite(session, kind, name):
-                namespace[name] = new
-                changed.append(name)
-                if name not in certain:
-                    session.guess(kind, name)
+        for name, item in list(namespace.items()):
+            if type(item) is int and item == value and isinstance(name, str):
+                found.append((namespace, name))
             elif not str(name).startswith("__"):
-                for inner in _settings(sites, value):
+                for inner in _settings(sites, item):
                     visit(inner, depth + 1)
 
-    frames = list(sites.frames())
-    variables = [frame.f_locals for frame in frames]
-    for frame, local in zip(frames, variables):
-        visit(local, 0)
-        if sys.version_info < (3, 13):  # before PEP 667, f_locals is a copy
-            ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(frame), ctypes.c_int(0))
-    for module in list(sys.modules.values()):
-        if isinstance(file := getattr(module, "__dict__", {}).get("__file__"), str) and sites.user_file(file):
-            visit(vars(module), 0)
-    for frame in frames:
-        visit(frame.f_globals, 0)
-    for value in extra:
-        for namespace in _settings(sites, value):
+    for namespace in _namespaces(sites):
+        visit(namespace, 0)
+    for holder in holders:
+        for namespace in _settings(sites, holder):
             visit(namespace, MAX_DEPTH)
-    return list(dict.fromkeys(changed))
+    return found
+
+
+def _namespaces(sites: Sites) -> list[dict[str, Any]]:
+    frames = list(sites.frames())
+    modules = [getattr(module, "__dict__", {}) for module in list(sys.modules.values())]
+    of_the_user = [
+        names for names in modules if isinstance(file := names.get("__file__"), str) and sites.user_file(file)
+    ]
+    return [*map(_Locals, frames), *of_the_user, *(frame.f_globals for frame in frames)]
 
 
 def _settings(sites: Sites, value: Any) -> Iterator[dict[Any, Any]]:
@@ -74,3 +127,9 @@ def _settings(sites: Sites, value: Any) -> Iterator[dict[Any, Any]]:
     file = getattr(sys.modules.get(kind.__module__), "__file__", None)
     if issubclass(kind, (argparse.Namespace, SimpleNamespace)) or (file and sites.user_file(file)):
         yield getattr(value, "__dict__", {})
+
+
+def _assign(variables: list[Variable], value: int) -> list[str]:
+    for namespace, name in variables:
+        namespace[name] = value
+    return list(dict.fromkeys(name for _, name in variables))

@@ -19,13 +19,26 @@ from typing import Any, Literal, NoReturn
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
 from samestep.probes.source import Source
-from samestep.recording.events import End, Event, Failure, Guess, Note, Setting, Start, ThreadFailure
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Changes, Plan
+from samestep.recording.events import (
+    End,
+    Event,
+    Failure,
+    Guess,
+    GuessKind,
+    Note,
+    NoteKind,
+    Setting,
+    Site,
+    Start,
+    ThreadFailure,
+)
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, WORLD_VARIABLE, Changes, Plan
 from samestep.recording.store import Store
 from samestep.recording.writer import Writer
 
 # With the observers off, only the message tells that a rank failed because another had.
 PEER_IS_GONE = re.compile("Connection (closed|reset) by peer")
+RELEASE_POLL_SECONDS = 0.01
 
 
 class Session:
@@ -34,7 +47,7 @@ class Session:
         self.folder = Path(plan.folder)
         self.store = Store(Path(plan.store))
         self.sites = Sites(plan.root, began=(self.folder / "plan.json").stat().st_mtime)
-        self.step = 1
+        self.step = plan.start_step
         self.tower = 0
         self.modules: list[str] = []  # the modules being called, outermost first
         self.num_backwards = 0  # in this step
@@ -66,6 +79,22 @@ class Session:
     @property
     def changes(self) -> Changes:
         return self.plan.changes
+
+    def wait_for_release(self) -> None:
+        """For a run that was started early. The parent ends it if it is not needed after all."""
+        while not (self.folder / RELEASE_FILE).exists():
+            time.sleep(RELEASE_POLL_SECONDS)
+        self.plan = Plan.load(self.folder / RELEASE_FILE)
+        self.step = self.plan.start_step
+
+    @property
+    def first_observed_step(self) -> int:
+        return max(self.plan.from_step, self.plan.start_step)
+
+    @property
+    def begins_at_snapshot(self) -> bool:
+        """Whether this is the script's first step, and stands for a later one."""
+        return self.step == self.plan.start_step > 1
 
     @property
     def replaying(self) -> bool:
@@ -140,7 +169,7 @@ class Session:
         system = {"system": platform.platform(), "python": platform.python_version()}
         return Start(self.step, os.getpid(), rank, world_size, {**system, **machine}, backend)
 
-    def note(self, kind: Any, text: str, even_muted: bool = False) -> None:
+    def note(self, kind: NoteKind, text: str, even_muted: bool = False) -> None:
         if text not in self._notes and (even_muted or not self.muted):
             self._notes.add(text)
             self.emit(Note(self.step, kind, text))
@@ -148,7 +177,7 @@ class Session:
     def state(self, name: str, value: object) -> None:
         self.emit(Setting(self.step, name, str(value)))
 
-    def guess(self, kind: Any, subject: object) -> None:
+    def guess(self, kind: GuessKind, subject: object) -> None:
         if self.is_reference and not self.count(Guess, kind, subject):
             self.emit(Guess(self.step, kind, str(subject)))
 
@@ -181,7 +210,9 @@ class Session:
         if not self._ended:
             self._ended = True
             in_collective = self.in_collective or bool(PEER_IS_GONE.search(str(error)))
-            self.emit(Failure(self.step, _as_the_script_saw_it(error), time.time(), in_collective))
+            lines = ((frame.f_code.co_filename, line) for frame, line in traceback.walk_tb(error.__traceback__))
+            stack = tuple(Site(file, line) for path, line in lines if (file := self.sites.user_file(path)))
+            self.emit(Failure(self.step, _as_the_script_saw_it(error), time.time(), in_collective, stack))
 
     def watch_for_the_end(self) -> list[Patch]:
         def excepthook(original: Original, kind: type, error: BaseException, trace: Any) -> None:

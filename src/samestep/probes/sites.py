@@ -47,6 +47,10 @@ class Sites:
                 yield frame
             frame = frame.f_back
 
+    def stack(self) -> list[Site]:
+        """The user's lines that led here, innermost first."""
+        return [Site(self.user_file(frame.f_code.co_filename) or "", frame.f_lineno) for frame in self.frames()]
+
     def here(self) -> Site | None:
         frame: FrameType | None = sys._getframe(1)
         library = None

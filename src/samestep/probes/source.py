@@ -1,18 +1,18 @@
 """The recording that a replay is fed from."""
 
-from collections import defaultdict
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from samestep.analysis.joining import Shape, line_up
-from samestep.analysis.samples import first_step_rows
+from samestep.analysis.samples import batches_per_step, first_step_rows
+from samestep.analysis.shards import Keyed, Shard, Shards, without_trials
 from samestep.recording import reader
-from samestep.recording.events import Backward, Completed, Draw, Fetch, Input, Loader, Normalise, Skip, State, Value
+from samestep.recording.events import Backward, Completed, Draw, Epoch, Fetch, Input, Loader, Normalise, Site, Skip
 from samestep.recording.plan import Plan
+from samestep.recording.snapshot import Snapshot
 
 T = TypeVar("T")
-Keyed = TypeVar("Keyed", Input, Draw, Normalise)
 
 
 class Source:
@@ -23,35 +23,36 @@ class Source:
         self.all_ranks = reader.read(Path(plan.source)).ranks
         self.ranks = self.all_ranks if rank is None else [self.all_ranks[rank]]
         self.training_passes = {key for process in self.ranks for key in process.training_passes()}
-        self._streams: dict[Any, dict[tuple[int, int], list[Any]]] = defaultdict(lambda: defaultdict(list))
-        for index, process in enumerate(self.ranks):
-            for event in process.events:
-                if isinstance(event, (Input, Draw, Normalise)):
-                    self._streams[type(event), event.step, event.key][index, event.tower].append(event)
+        shards = Shards(self.ranks)
+        self._streams = {Input: shards.streams(Input), Draw: shards.streams(Draw), Normalise: shards.streams(Normalise)}
+
+    def snapshot(self, step: int) -> Snapshot:
+        return Snapshot(self.ranks, step)
+
+    def _by_shard(self, kind: type[Keyed], step: int, key: str) -> dict[Shard, list[Keyed]]:
+        return self._streams[kind].get((step, key), {})  # type: ignore[attr-defined]
 
     def parts(
         self, kind: type[Keyed], step: int, key: str, index: int, tower: int, own: Shape, shape: Callable[..., Shape]
     ) -> list[Keyed]:
         """The recorded events that stand for this process's `index`-th one with this key in this step."""
-        by_shard = self._streams.get((kind, step, key), {})
+        by_shard = self._by_shard(kind, step, key)
         if self._rerun:
             return by_shard.get((0, tower), [])[index : index + 1]
         streams = list(by_shard.values())
-        if not self._plan.changes.one_by_one or not streams:
-            if step == self._plan.from_step and len(streams) > 1:
-                # One rank alone may have made a trial forward pass, and the reference does what the first rank does.
-                common = min(map(len, streams))
-                index -= len(streams[0]) - common
-                streams = [stream[-common:] for stream in streams]
-            return self.arranged(line_up(streams, index, own, shape)) if index >= 0 else []
-        per_micro_batch = max(1, len(streams[0]) // max(1, self.num_backwards(step)))
-        turn, within = divmod(index, per_micro_batch)
-        micro_batch, shard = divmod(turn, len(streams))
-        return streams[shard][micro_batch * per_micro_batch + within :][:1]
+        if self._plan.changes.one_by_one and streams:
+            per_micro_batch = max(1, len(streams[0]) // max(1, self.num_backwards(step)))
+            turn, within = divmod(index, per_micro_batch)
+            micro_batch, shard = divmod(turn, len(streams))
+            return streams[shard][micro_batch * per_micro_batch + within :][:1]
+        if step == self._plan.from_step and len(streams) > 1:
+            streams, num_trials = without_trials(streams)
+            index -= num_trials  # the reference makes those that the first rank does
+        return self.arranged(line_up(streams, index, own, shape)) if index >= 0 else []
 
     def on_each_rank(self, kind: type[Keyed], step: int, key: str, index: int) -> list[Keyed]:
         """The `index`-th event with this key in this step, from every rank that has one."""
-        streams = self._streams.get((kind, step, key), {}).values()
+        streams = self._by_shard(kind, step, key).values()
         return self.arranged([stream[index] for stream in streams if index < len(stream)])
 
     def arranged(self, by_shard: list[T]) -> list[T]:
@@ -68,16 +69,11 @@ class Source:
         checksums = [done.checksum for done in self.ranks[0].of(Completed, step) if done.checksum is not None]
         return {abs(value) for checksum in checksums for value in checksum.tolist()}
 
-    def values(self, step: int, moment: str, model: str) -> list[dict[str, Value]]:
-        found = []
-        for process in self.ranks:
-            states = [state for state in process.of(State, step) if (state.moment, state.model) == (moment, model)]
-            found += [state.values for state in states[-1:]]
-        return found
-
     def fetches(self, key: str, everyone: bool = False) -> list[list[Fetch]]:
-        ranks = self.all_ranks if everyone else self.ranks
-        return [[fetch for fetch in process.of(Fetch) if fetch.key == key] for process in ranks]
+        """Each rank's batches of a pass, without those that were trained on before the replay's first step."""
+        snapshot = Snapshot(self.all_ranks if everyone else self.ranks, self._plan.start_step)
+        epoch = next((epoch for rank in snapshot.ranks for epoch in rank.of(Epoch) if epoch.key == key), None)
+        return snapshot.samples(epoch, batches_per_step(self.ranks[0], key)) if epoch else []
 
     def num_skipped(self, key: str) -> int:
         """The batches that were left out of a pass, as the replay counts them."""
@@ -106,3 +102,9 @@ class Source:
             sizes += first_step_rows(process)
             found += sizes[:1]
         return found
+
+    def lines_that_pick_samples(self) -> list[Site | None]:
+        """With no loader: those that draw one number for each row."""
+        rows = tuple(self.shard_rows()[:1])
+        draws = self.ranks[0].of(Draw)
+        return list(dict.fromkeys(draw.site for draw in draws if not draw.module and draw.blob.shape[:1] == rows))

@@ -6,15 +6,22 @@ import io
 import os
 import sys
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING
 
 import wrapt
 
 from samestep.recording.plan import PLAN_VARIABLE, Plan
 
+if TYPE_CHECKING:
+    from samestep.probes.session import Session
+
+LAUNCHERS = ("torchrun", "accelerate")  # they need no more of the plan to start their workers, which wait instead
+# What a framework imports by itself once a script trains. It takes as long as the framework's own import.
+IMPORTED_LATER = {"torch": ["torch._dynamo"], "tensorflow": []}
+
 
 @functools.cache
-def _session() -> Any:
+def _session() -> "Session":
     """One for the process, since a script may import several frameworks."""
     from samestep.probes import patch
     from samestep.probes.session import Session
@@ -26,7 +33,13 @@ def _session() -> Any:
 
 
 def _probe(framework: ModuleType) -> None:
-    importlib.import_module(f"samestep.probes.{framework.__name__}.install").install(_session())
+    session = _session()
+    importlib.import_module(f"samestep.probes.{framework.__name__}.install").install(session)
+    if session.plan.held and os.path.basename(sys.argv[0]) not in LAUNCHERS:
+        with session.mute():
+            for module in IMPORTED_LATER[framework.__name__]:
+                importlib.import_module(module)
+        session.wait_for_release()
 
 
 if PLAN_VARIABLE in os.environ:

@@ -17,6 +17,9 @@ MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 Sketches = dict[str, np.ndarray]
 Settings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
 Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient"]
+# not-rewritten: the name of a variable that holds one rank's batch size, and that the reference left as it was.
+NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half"]
+GuessKind = Literal["batch-size", "world-size", "input", "draw"]
 Moment = Literal["train", "eval", "updated"]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
@@ -99,7 +102,7 @@ class Start(Event):
 
 @dataclass(frozen=True)
 class Note(Event):
-    kind: Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "half"]
+    kind: NoteKind
     text: str
 
 
@@ -109,6 +112,8 @@ class Setting(Event):
 
     name: str
     value: str
+    site: Site | None = None  # where it was chosen
+    role: Literal["", "local-count"] = ""  # local-count: it makes each rank divide the loss by its own count
 
 
 @dataclass(frozen=True)
@@ -118,7 +123,7 @@ class Guess(Event):
     It rewrote a variable, for this and all later steps, or it joined the shards' inputs or draws.
     """
 
-    kind: Literal["batch-size", "world-size", "input", "draw"]
+    kind: GuessKind
     subject: str  # the variable's name, or the line
 
 
@@ -126,7 +131,7 @@ class Guess(Event):
 class Landmark(Event):
     """Where the script did something that a finding may want to point at."""
 
-    kind: Literal["wrap", "optimizer", "scheduler", "seed"]
+    kind: Literal["wrap", "optimizer", "scheduler", "seed", "shuffle"]
     site: Site | None
 
 
@@ -167,6 +172,17 @@ class Epoch(Event):
     samplers: tuple[str, ...] = ()  # the classes of the sampler and of those that it wraps, outermost first
     dataset_type: str = ""
     sampler_epoch: int | None = None  # what the sampler's set_epoch was last given, if it has one
+    sampler_site: Site | None = None  # where a distributed sampler was made
+
+    @staticmethod
+    def key_of(step: int, line: str, count: int) -> str:
+        """`count` is that of the passes which the line began earlier in the step."""
+        return f"{step}|{line}|{count}"
+
+    @property
+    def line(self) -> str:
+        """The one that began the pass."""
+        return self.key.partition("|")[2].rpartition("|")[0]
 
 
 @dataclass(frozen=True)
@@ -294,6 +310,10 @@ class Draw(Event):
     tower: int = 0
     match: Match = ""
 
+    @property
+    def op(self) -> str:
+        return self.key.rpartition("|")[2]
+
 
 @dataclass(frozen=True)
 class Chance(Event):
@@ -350,6 +370,31 @@ class Update(Event):
 
 
 @dataclass(frozen=True)
+class OptimizerState(Event):
+    """What an optimizer held before its first recorded update, if it had made others unrecorded.
+
+    For each weight, its slots by name. `whole` is false if some were neither tensors nor numbers.
+    """
+
+    slots: dict[str, dict[str, Value | float]]
+    whole: bool = True
+
+
+@dataclass(frozen=True)
+class GeneratorState(Event):
+    """The global random generators as a step first entered a model. `stored` is their pickle."""
+
+    stored: str
+
+
+@dataclass(frozen=True)
+class Restored(Event):
+    """A replay gave an optimizer the state in a snapshot. `whole` is false if some of it did not fit."""
+
+    whole: bool
+
+
+@dataclass(frozen=True)
 class Collective(Event):
     """A rank enters its `number`-th collective on `group`. `checksum` is linear in what it sends."""
 
@@ -369,6 +414,10 @@ class Collective(Event):
     path: tuple[int, ...] = ()  # the ModuleCalls of this step since its previous collective
     in_backward: bool = False
     equal_sizes: bool = False  # a gather of the kind that takes as many values from every rank
+
+    @property
+    def is_reduction(self) -> bool:
+        return self.kind in ("all_reduce", "reduce", "reduce_scatter")
 
 
 @dataclass(frozen=True)
@@ -427,6 +476,14 @@ class Op(Event):
     tower: int = 0
     recomputable: bool = True  # a rerun can store its operands, for the CPU to repeat it
 
+    @property
+    def direction(self) -> str:
+        return "backward" if self.backward else "forward"
+
+    def instance(self, index: int) -> str:
+        """How a plan names the `index`-th op with this key."""
+        return f"{self.key}|{index}"
+
 
 @dataclass(frozen=True)
 class Recomputed(Event):
@@ -467,6 +524,7 @@ class Failure(Event):
     traceback: str
     time: float
     in_collective: bool = False
+    stack: tuple[Site, ...] = ()  # the user's lines, the innermost last
 
 
 @dataclass(frozen=True)

@@ -1,13 +1,14 @@
 """What the parent asks of the probes in one run. It travels as a JSON file, named in the environment."""
 
 import json
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 PLAN_VARIABLE = "SAMESTEP_PLAN"
 WORLD_VARIABLE = "SAMESTEP_WORLD_SIZE"  # set by a launcher whose own count decides
 DEFAULT_WORLD_SIZE = 2
+RELEASE_FILE = "release.json"  # the whole plan of a run that was started early
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,7 @@ class Changes:
     visible_devices: int | None = None  # for a script that refuses to start on one GPU
     own_length: bool = False  # len(loader) is left as it is
     row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
+    also_rewrite: list[str] = field(default_factory=list)  # variables that may hold the batch size
 
     # Controls for the reference's guesses.
     leave_alone: list[str] = field(default_factory=list)  # variables that are not rewritten
@@ -39,6 +41,19 @@ class Changes:
     replace_by_rank: bool = False  # each rank takes its own rows of those tensors
     suspect: str = ""  # the op whose operands are stored
 
+    @property
+    def only_observe(self) -> bool:
+        return self == Changes(trace_step=self.trace_step, suspect=self.suspect)
+
+    def __or__(self, more: "Changes") -> "Changes":
+        """These changes, with those that `more` makes on top."""
+        return replace(
+            self, **{name: value for name, value in vars(more).items() if value != getattr(NO_CHANGES, name)}
+        )
+
+
+NO_CHANGES = Changes()
+
 
 @dataclass(frozen=True)
 class Plan:
@@ -52,6 +67,7 @@ class Plan:
     device: str = "auto"
     steps: int = 12
     from_step: int = 1
+    start_step: int = 1  # a replay takes the script's first step for this one, and loads its snapshot
     last_step: int | None = None
     shorten: bool = True  # skip the middle of long epochs and evaluations
     writable: str = ""  # if set, Python may write only below this folder
@@ -61,13 +77,20 @@ class Plan:
     crash_control: Literal["", "unobserved", "plain"] = ""
     fixed_randomness: bool = False  # randomness that cannot be replayed is made equal on all ranks
     changes: Changes = field(default_factory=Changes)
+    held: bool = False  # wait for RELEASE_FILE once the framework is imported
 
     def save(self, path: Path) -> None:
-        path.write_text(json.dumps(asdict(self)))
+        """A process that waits for the file never sees half of it."""
+        partial = path.with_suffix(".partial")
+        partial.write_text(json.dumps(asdict(self)))
+        partial.replace(path)
 
     @staticmethod
-    def load(path: str) -> "Plan":
-        fields = json.loads(Path(path).read_text())
+    def load(path: str | Path) -> "Plan":
+        return Plan.from_fields(json.loads(Path(path).read_text()))
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "Plan":
         return Plan(**{**fields, "changes": Changes(**fields["changes"])})
 
 

@@ -17,7 +17,8 @@ E = TypeVar("E", bound=Event)
 class Process:
     """The events of one process, in order and by type."""
 
-    def __init__(self, events: Iterable[Event] = ()) -> None:
+    def __init__(self, events: Iterable[Event] = (), name: str = "") -> None:
+        self.name = name  # of its file
         self.events: list[Event] = []
         self._index: dict[tuple[type, int | None], list[Any]] = defaultdict(list)
         for event in events:
@@ -105,7 +106,7 @@ class Follower:
 
     def _read(self, path: Path) -> bool:
         if path not in self._files:
-            self._files[path] = Process(), 0
+            self._files[path] = Process(name=path.name), 0
             self.recording.processes.append(self._files[path][0])
         process, start = self._files[path]
         if path.stat().st_size == start:
@@ -139,5 +140,5 @@ def read(folder: Path) -> Recording:
         return follower.recording
     old = follower.recording
     upgraded = migrations.place_rows([rank.events for rank in old.ranks])
-    by_process = {process: Process(events) for process, events in zip(old.ranks, upgraded)}
+    by_process = {process: Process(events, process.name) for process, events in zip(old.ranks, upgraded)}
     return Recording(folder, [by_process.get(process, process) for process in old.processes])

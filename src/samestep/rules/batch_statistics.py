@@ -1,129 +1,131 @@
 """BatchNorm or another statistic is taken per shard."""
 
-import ast
 import math
 from collections.abc import Iterator
 
-from samestep.analysis import samples
-from samestep.analysis.evidence import Evidence
+from samestep.analysis.evidence import Evidence, WhatIf
 from samestep.analysis.gradients import Gap
-from samestep.findings import Finding, Fix, at
-from samestep.recording.events import Input, Normalise, Op, Read, Site
-from samestep.rules.phrases import gap_note, outcome, per_shard, proof, some, subjects
-
-GLOBAL = (
-    "all_reduce the sums and the count, and compute the statistic from those. "
-    "If they carry gradients, use torch.distributed.nn.functional.all_reduce"
+from samestep.experiments import tracing, what_ifs
+from samestep.findings import Finding, at
+from samestep.outcomes import Result
+from samestep.recording.events import (
+    Input,
+    Normalise,
+    Op,
+    Read,
 )
-LABELS = ("is not synchronised", "uses the shard's mean and variance")
+from samestep.recording.plan import Changes
+from samestep.rules.phrases import (
+    effect,
+    gap_note,
+    per_shard,
+    proofs,
+    some,
+    subjects,
+)
+from samestep.rules.rule import Rule
+
+GLOBAL = "all_reduce the sums and the count, and compute the statistic from those"
+SYNCHRONISE = "synchronise the layer over the devices, or use a norm that does not mix samples"
+IN_ONE_PROCESS = (
+    "use a norm that does not mix samples, such as GroupNorm, or one process a device with synchronised BatchNorm"
+)
+LABELS = ("is not synchronised", "uses the shard's mean and variance")  # of the layer's making, and of its call
+
+SHARD_STATISTICS = what_ifs.removing(
+    "accounting for BatchNorm",
+    "reference",
+    Changes(shard_statistics=True),
+    applies=lambda evidence: bool(evidence.first.of(Normalise)),
+)
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    yield from _layers(evidence)
-    yield from _before_the_model(evidence)
+def check(evidence: Evidence) -> Iterator[Result]:
+    if what_if := SHARD_STATISTICS.result(evidence):
+        yield _in_layers(evidence, what_if)
+    if finding := _before_the_model(evidence):
+        yield finding
 
 
-def _layers(evidence: Evidence) -> Iterator[Finding]:
-    what_if, layers = evidence.what_ifs.get("shard_statistics"), evidence.first.of(Normalise)
-    if what_if is None:
-        return
-    names, first = list(dict.fromkeys(layer.module for layer in layers)), layers[0]
-    own = next((layer.rows for layer in evidence.one.of(Normalise) if layer.key == first.key), 0) if evidence.one else 0
-    wrap = evidence.landmark("wrap")
-    by_function = [layer for layer in layers if not layer.is_layer]
-    convertible = evidence.world_size > 1 and len(by_function) < len(layers)
-    default = "convert the model with nn.SyncBatchNorm.convert_sync_batchnorm before wrapping it, or use GroupNorm"
-    in_one_process = (
-        "use a norm that does not mix samples, such as GroupNorm, or one process a device with synchronised BatchNorm"
-    )
-    by_hand = (
-        f"where batch_norm is called as a function there is no layer to convert, so {GLOBAL}" if by_function else ""
-    )
-    advice = "; ".join(filter(None, (default if convertible else "", by_hand)))
-    yield Finding(
-        "batch-statistics",
-        f"{some(names)} normalise{'s' if len(names) == 1 else ''} over {first.rows} samples, "
-        f"where one device has {own}",
+def _in_layers(evidence: Evidence, what_if: WhatIf) -> Finding:
+    layers = evidence.first.of(Normalise)
+    first, modules = layers[0], list(dict.fromkeys(layer.module for layer in layers))
+    alone = evidence.one.of(Normalise) if evidence.one else []
+    rows_alone = next((layer.rows for layer in alone if layer.key == first.key), 0)
+    can_be_converted = evidence.world_size > 1 and any(layer.is_layer for layer in layers)
+    confirmed = evidence.confirms(what_if)
+    verb = "normalises" if len(modules) == 1 else "normalise"
+    return Finding(
+        RULE.cause,
+        f"{some(modules)} {verb} over {first.rows} samples, where one device has {rows_alone}",
         step=what_if.step,
-        ranks=tuple(range(evidence.world_size)),
-        subjects=subjects(names),
-        locations=at(*zip(first.sites, LABELS[-len(first.sites) :]), (wrap if convertible else None, "")),
-        notes=(outcome("normalising each shard apart in the 1-rank run too", what_if, evidence.is_settled),),
-        help=advice if evidence.world_size > 1 else in_one_process,
-        fix=_convert_first(evidence, wrap) if convertible else None,
-        confirmed=what_if.closed or evidence.is_settled,
+        ranks=evidence.all_ranks,
+        subjects=subjects(modules),
+        locations=at(
+            *zip(first.sites, LABELS[-len(first.sites) :]),
+            (evidence.landmark("wrap") if can_be_converted else None, ""),
+        ),
+        notes=(effect("normalising each shard apart in the 1-rank run too", what_if, confirmed),),
+        help=SYNCHRONISE if evidence.world_size > 1 else IN_ONE_PROCESS,
+        confirmed=confirmed,
+        variant="layer",
     )
 
 
-def _convert_first(evidence: Evidence, wrap: Site | None) -> Fix | None:
-    statement = evidence.code.statement(wrap) if wrap and not wrap.library else None
-    call = statement.value if isinstance(statement, ast.Assign) else None
-    if (
-        not statement
-        or not isinstance(call, ast.Call)
-        or not call.args
-        or not ast.unparse(call.func).endswith(("DDP", "DistributedDataParallel"))
-    ):
-        return None
-    converted = f"torch.nn.SyncBatchNorm.convert_sync_batchnorm({ast.unparse(call.args[0])})"
-    call.args[0] = ast.parse(converted, mode="eval").body
-    return evidence.code.replace(wrap, ast.unparse(statement))
-
-
-def _before_the_model(evidence: Evidence) -> Iterator[Finding]:
+def _before_the_model(evidence: Evidence) -> Finding | None:
     """A replaced input would hide the statistic that went into it, so the probes say where it came from."""
-    for shards, own in samples.side_by_side(evidence.ranks.ranks, evidence.one, Input):
-        if own and own.match == "substituted" and not evidence.dealt and all(entry.statistic for entry in shards):
-            yield Finding(
-                "batch-statistics",
+    if evidence.one_by_one:
+        return None
+    for shards, alone in evidence.side_by_side(Input):
+        if alone and alone.match == "substituted" and all(entry.statistic for entry in shards):
+            return Finding(
+                RULE.cause,
                 "each shard's data is scaled by a statistic of that shard alone",
-                step=own.step,
-                ranks=tuple(range(evidence.world_size)),
+                step=alone.step,
+                ranks=evidence.all_ranks,
                 locations=at((shards[0].statistic, "is taken over one shard"), (shards[0].site, "uses the result")),
                 help=GLOBAL,
             )
-            return
+    return None
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    parting = evidence.parting
-    if parting is None or parting.step != gap.step or parting.pair.reference.backward or not parting.feeds_samples:
+    found = evidence.divergence_at(gap.step)
+    if found is None or found.pair.reference.backward or not found.feeds_samples:
         return None
-    op, statistics = parting.pair.reference, [pair.reference for pair in parting.statistics]
-    if not statistics and not _reads_a_statistic(evidence, op):
+    op = found.pair.reference
+    if not found.statistics and not _reads_a_statistic(evidence, op):
         return None
-    first = parting.statistics[0] if parting.statistics else parting.pair
-    scalar = math.prod(first.reference.output.shape) == 1
-    values = f": {per_shard([shard.output.total for shard in first.shards], 'shard')}" if scalar else ""
-    what_if = evidence.what_ifs.get("graft")
+    first = found.statistics[0] if found.statistics else found.pair
+    statistic = first.reference.name if found.statistics else "statistic"
+    label = "is taken over one shard"
+    if math.prod(first.reference.output.shape) == 1:
+        label += f": {per_shard([shard.output.total for shard in first.shards], 'shard')}"
+    what_if = tracing.closed_by_global_statistics(evidence)
     return Finding(
-        "batch-statistics",
-        f"each shard's samples are scaled by that shard's own {first.reference.name if statistics else 'statistic'}",
+        RULE.cause,
+        f"each shard's samples are scaled by that shard's own {statistic}",
         step=gap.step,
-        ranks=tuple(range(evidence.world_size)),
+        ranks=evidence.all_ranks,
         subjects=subjects([op.module, first.reference.name]),
         locations=at(
-            (first.reference.site, f"is taken over one shard{values}"),
-            (op.site, "the runs part here"),
-            (evidence.backward_site(gap.step), ""),
+            (first.reference.site, label), (op.site, "the runs part here"), (evidence.backward_site(gap.step), "")
         ),
-        notes=(
-            gap_note(gap),
-            *(
-                [proof("using the global statistics", what_if.before, what_if.after)]
-                if what_if and what_if.closed
-                else []
-            ),
-        ),
+        notes=(gap_note(gap), *proofs("using the global statistics", what_if)),
         help=GLOBAL,
-        confirmed=bool(what_if and what_if.closed),
+        confirmed=what_if is not None,
     )
 
 
 def _reads_a_statistic(evidence: Evidence, op: Op) -> bool:
-    """A statistic taken with .item() leaves the tensors, and comes back as a plain number."""
-    reads = [
+    """A statistic that is read out of its tensor comes back as a plain number."""
+    by_rank = {
         tuple(read.values for read in rank.of(Read, op.step) if str(read.site) == str(op.site))
-        for rank in evidence.ranks.ranks
-    ]
-    return len(set(reads)) > 1
+        for rank in evidence.ranks
+    }
+    return len(by_rank) > 1
+
+
+RULE: Rule = Rule(
+    "batch-statistics", 160, "buffers", check, explain, experiments=(SHARD_STATISTICS, tracing.GLOBAL_STATISTICS)
+)

@@ -1,60 +1,86 @@
 """Ranks disagree on which collective comes next."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from samestep.analysis import branches, collectives, samples
+from samestep.analysis import branches, collectives
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
-from samestep.recording.events import Collective, Site
+from samestep.findings import Finding, Place, at, unlabelled
+from samestep.outcomes import Passed, Result
+from samestep.recording.events import Collective
 from samestep.rules.phrases import per_shard, rank_list, subjects
+from samestep.rules.rule import Occasion, Rule
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    mismatch = evidence.mismatch
+def check(evidence: Evidence) -> Iterator[Result]:
+    mismatch = evidence.agreement.mismatch
     if mismatch is None:
+        yield Passed()
         return
-    calls = mismatch.calls
-    present = {rank: call for rank, call in calls.items() if call}
-    blamed = [rank for rank in calls if rank not in present] or _deviant(evidence, present)
-    silent = len(present) == len(calls) and len({collectives.signature(call) for call in present.values()}) == 1
-    usual = next((call for rank, call in present.items() if rank not in blamed), next(iter(present.values())))
-    own = calls[blamed[0]]
-    does = f"calls {_describe(own)}" if own else "has finished"
-    others = rank_list(rank for rank, call in present.items() if _describe(call) == _describe(usual))
-    yield Finding(
-        "collective-mismatch",
-        f"{rank_list(blamed[:1])} {does} while {others} {'call' if 'and' in others else 'calls'} {_describe(usual)}",
+    present = {rank: call for rank, call in mismatch.calls.items() if call}
+    blamed = [rank for rank in mismatch.calls if rank not in present] or _deviant(evidence, present)
+    finding = Finding(
+        RULE.cause,
+        _message(present, blamed),
         step=mismatch.step,
         ranks=tuple(blamed),
         subjects=subjects([*(call.subject for call in present.values()), *(call.kind for call in present.values())]),
-        locations=at(*_places(evidence, mismatch, blamed)),
-        notes=(
-            "the sizes match, so nothing hangs: different tensors are averaged with each other"
-            if silent and any(call.subject for call in present.values())
-            else "on a real run this hangs until the process group times out, or aborts on the wrong rank",
-            *_epoch_lengths(evidence),
-        ),
-        help="give every rank the same number of batches, or wrap the loop in DDP's join()"
-        if _epoch_lengths(evidence)
-        else "make every rank issue the same collectives in the same order, whatever its own data or rank",
+        notes=(_consequence(mismatch),),
     )
+    calls, in_backward = _calls_made(mismatch, blamed)
+    if lengths := _unequal_epoch_lengths(evidence):
+        sites = evidence.first_epoch[0].epoch.sites
+        loop = [(site, "ends sooner on some ranks") for site in sites[-1:]]
+        yield replace(
+            finding,
+            variant="epoch-length",
+            locations=at(*calls[:1], *loop, *in_backward[:1], *calls[1:], *unlabelled(sites)),
+            notes=(*finding.notes, f"batches in an epoch: {per_shard(lengths)}"),
+            help="give every rank the same number of batches",
+        )
+    else:
+        yield replace(
+            finding,
+            locations=at(*_branch(evidence, mismatch, blamed[0]), *calls, *in_backward),
+            help="make every rank issue the same collectives in the same order, whatever its own data or rank",
+        )
 
 
-def _places(evidence: Evidence, mismatch: collectives.Mismatch, blamed: list[int]) -> list[tuple[Site | None, str]]:
-    """Where the ranks' ways parted, and the calls that they made. A backward pass is never the cause, so it is last."""
-    calls = [(rank, call) for rank in [*blamed, *mismatch.calls] if (call := mismatch.calls[rank])]
-    own = [(call.site, f"rank {rank}: {_describe(call)}") for rank, call in calls if not call.in_backward]
-    late = [(call.site, f"rank {rank}: {_describe(call)}") for rank, call in calls if call.in_backward]
-    if _epoch_lengths(evidence):
-        epoch = samples.first_epoch(evidence.ranks.ranks)[0].epoch
-        loop = [(site, "ends sooner on some ranks") for site in epoch.sites[-1:]]
-        return [*own[:1], *loop, *late[:1], *own[1:], *((site, "") for site in epoch.sites)]
-    skipped = branches.skipped_call(evidence.ranks, mismatch, blamed[0], evidence.code)
+def _message(present: dict[int, Collective], blamed: list[int]) -> str:
+    usual = next((call for rank, call in present.items() if rank not in blamed), next(iter(present.values())))
+    does = f"calls {_describe(present[blamed[0]])}" if blamed[0] in present else "has finished"
+    others = [rank for rank, call in present.items() if _describe(call) == _describe(usual)]
+    verb = "call" if len(others) > 1 else "calls"
+    return f"{rank_list(blamed[:1])} {does} while {rank_list(others)} {verb} {_describe(usual)}"
+
+
+def _consequence(mismatch: collectives.Mismatch) -> str:
+    calls = [call for call in mismatch.calls.values() if call]
+    completes = len(calls) == len(mismatch.calls) and not collectives.conflicts(calls)
+    if completes and any(call.subject for call in calls):
+        return "the sizes match, so nothing hangs: different tensors are averaged with each other"
+    return "on a real run this hangs until the process group times out, or aborts on the wrong rank"
+
+
+def _calls_made(mismatch: collectives.Mismatch, blamed: list[int]) -> tuple[list[Place], list[Place]]:
+    """The script's own calls, and apart from them those of a backward pass, which is never the cause."""
+    by_script: list[Place] = []
+    in_backward: list[Place] = []
+    for rank in [*blamed, *mismatch.calls]:
+        if call := mismatch.calls[rank]:
+            (in_backward if call.in_backward else by_script).append((call.site, f"rank {rank}: {_describe(call)}"))
+    return by_script, in_backward
+
+
+def _branch(evidence: Evidence, mismatch: collectives.Mismatch, blamed: int) -> list[Place]:
+    """Where the ranks' ways parted."""
+    skipped = branches.skipped_call(evidence.recording, mismatch, blamed, evidence.code)
     if skipped is None:
-        return own + late
-    made = (skipped.site, f"rank {skipped.made_by} calls {skipped.what} here, and rank {skipped.skipped_by} does not")
-    branch = (skipped.branch, "is not decided alike on all ranks")
-    return [made, branch, *own, *late]
+        return []
+    return [
+        (skipped.site, f"rank {skipped.made_by} calls {skipped.what} here, and rank {skipped.skipped_by} does not"),
+        (skipped.branch, "is not decided alike on all ranks"),
+    ]
 
 
 def _describe(call: Collective) -> str:
@@ -69,15 +95,26 @@ def _deviant(evidence: Evidence, calls: dict[int, Collective]) -> list[int]:
     if 0 < len(odd) < len(calls):
         return odd
 
-    def habit(rank: int) -> int:
-        earlier = (c for c in evidence.ranks.ranks[rank].of(Collective) if c.number < calls[rank].number)
-        return sum((c.site, _describe(c)) == (calls[rank].site, _describe(calls[rank])) for c in earlier)
+    def times_made_before(rank: int) -> int:
+        last = calls[rank]
+        earlier = (call for call in evidence.ranks[rank].of(Collective) if call.number < last.number)
+        return sum((call.site, _describe(call)) == (last.site, _describe(last)) for call in earlier)
 
-    return [min(calls, key=lambda rank: (habit(rank), rank))]
+    return [min(calls, key=lambda rank: (times_made_before(rank), rank))]
 
 
-def _epoch_lengths(evidence: Evidence) -> list[str]:
-    found = samples.first_epoch(evidence.ranks.ranks)
-    lengths = [entry.order.num_batches if entry.order else len(entry.fetches) for entry in found]
-    known = all(entry.order for entry in found) or any(entry.ended for entry in found)
-    return [f"batches in an epoch: {per_shard(lengths)}"] if known and len(set(lengths)) > 1 else []
+def _unequal_epoch_lengths(evidence: Evidence) -> list[int]:
+    passes = evidence.first_epoch
+    lengths = [entry.order.num_batches if entry.order else len(entry.fetches) for entry in passes]
+    known = all(entry.order for entry in passes) or any(entry.ended for entry in passes)
+    return lengths if known and len(set(lengths)) > 1 else []
+
+
+RULE: Rule = Rule(
+    "collective-mismatch",
+    50,
+    "collectives",
+    check,
+    occasions=Occasion.CHECK | Occasion.PAUSE | Occasion.STANDSTILL,
+    parts_the_ranks=True,
+)

@@ -1,120 +1,162 @@
 """A loss that couples samples sees one shard, or a gather drops gradients."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import replace
 
-from samestep.analysis import fit
-from samestep.analysis.evidence import Evidence
+from samestep.analysis import fit, op_kinds, scales
+from samestep.analysis.divergence import Divergence
+from samestep.analysis.evidence import Evidence, WhatIf
 from samestep.analysis.gradients import Gap
+from samestep.analysis.layout import Layout
+from samestep.experiments import tracing, what_ifs
+from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
 from samestep.findings import Finding, at
+from samestep.outcomes import Result
 from samestep.recording.events import Backward, Collective, Op, Update
+from samestep.recording.plan import Changes
 from samestep.recording.reader import Process
-from samestep.rules.phrases import gap_note, outcome, proof, some, subjects
+from samestep.rules.phrases import effect, gap_note, proof, proofs, some, subjects
+from samestep.rules.rule import GRADIENTS, Rule
 
-GATHER_HELP = "gather with torch.distributed.nn.functional.all_gather, which carries gradients back to every rank"
-COUPLING = (
-    "softmax",
-    "cumsum",
-    "sort",
-    "topk",
-    "flip",
-    "roll",
-    "index",
-    "cdist",
-    "mm",
-    "matmul",
-    "logsumexp",
-    "gather",
-)
+GATHER = "gather the other shards' values in a way that carries gradients back to every rank"
+LOSS_DIGITS = 5  # ranks that compute one loss from gathered values agree this far
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    what_if = evidence.what_ifs.get("gather_gradients")
-    if what_if:
-        remedy, advice = "letting the gather carry gradients", GATHER_HELP
-        if what_if.factor != 1:
-            remedy += f", and dividing by {what_if.factor:.4g},"
-            advice += (
-                f". Then divide the loss by {what_if.factor:.4g}, which no longer has lost gradients to make up for"
-            )
-        note = outcome(remedy, what_if, evidence.is_settled)
-        finding = _dropped(evidence, what_if.step, what_if.names, note, what_if.closed or evidence.is_settled)
-        yield replace(finding, help=advice)
+def _drops_gradients(evidence: Evidence) -> bool:
+    calls = evidence.first.of(Collective)
+    return bool(evidence.gaps) and any(call.drops_gradient and call.kind == "all_gather" for call in calls)
+
+
+def _carry_gradients(evidence: Evidence, lab: Lab) -> tuple[Evidence, WhatIf | None]:
+    title = "trying a gather that carries gradients"
+    run = lab.run(evidence, Trial(title, "ranks", Changes(gather_gradients=True), compared_steps(evidence)))
+    carried, what_if = what_ifs.adopt(evidence, run)
+    if what_if is None or _was_made_up_for(evidence.at_step(what_if.step), carried.at_step(what_if.step)):
+        return evidence, None
+    return carried, _with_leftover_factor(carried, what_if)
+
+
+def _was_made_up_for(old: Gap | None, new: Gap | None) -> bool:
+    """Whether carrying the gradients only makes the script's own correction too large."""
+    if old is None or new is None or not new.names or new.size <= old.size:
+        return False
+    return fit.common_factor(replace(new, expected=old.observed)) is not None
+
+
+def _with_leftover_factor(carried: Evidence, what_if: WhatIf) -> WhatIf:
+    """Scripts make up for the lost gradients with a factor, which has to go along with the old gather."""
+    for gap in carried.gaps:
+        if factor := fit.common_factor(gap):
+            if gap.step == what_if.step:
+                what_if = replace(what_if, after=gap.size_after(factor.corrected), closed=True)
+            return replace(what_if, factor=factor.value)
+    if carried.gaps and scales.line_that_scales(carried, what_if.step, carried.world_size):
+        return replace(what_if, factor=carried.world_size)
+    return what_if
+
+
+CARRY_GRADIENTS = Experiment(Stage.REMOVE_CAUSES, _drops_gradients, _carry_gradients)
+
+
+def check(evidence: Evidence) -> Iterator[Result]:
+    what_if = CARRY_GRADIENTS.result(evidence)
+    if what_if is None:
+        return
+    remedy = "letting the gather carry gradients"
+    if what_if.factor != 1:
+        remedy += f", and dividing by {what_if.factor:.4g},"
+    confirmed = evidence.confirms(what_if)
+    yield _dropped(evidence, what_if.step, what_if.names, effect(remedy, what_if, confirmed), confirmed)
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if _gathers(evidence, gap.step) and len({_loss(rank, gap.step) for rank in evidence.ranks.ranks}) == 1:
-        factor = fit.common_factor(gap)
-        if factor and math.isclose(factor[0] * evidence.world_size, 1, rel_tol=1e-3):
-            note = proof("adding the other ranks' share", gap.size, gap.size_after(factor[1]))
-            return _dropped(evidence, gap.step, gap.names, note, True)
-    parting = evidence.parting
-    if parting is None or parting.step != gap.step:
+    gathers = bool(_gathers(evidence, gap.step))
+    if gathers and (finding := _keeps_only_its_share(evidence, gap)):
+        return finding
+    found = evidence.divergence_at(gap.step)
+    if found is None:
         return None
-    op = parting.pair.reference
-    if op.backward and not parting.statistics:
-        return _dropped(evidence, gap.step, gap.names, gap_note(gap), False) if _gathers(evidence, gap.step) else None
-    couples = parting.pair.pairs_samples or any(word in op.name for word in COUPLING) or _gathers(evidence, gap.step)
-    if parting.pair.per_sample and not op.backward and not (couples and op.inputs):
+    if found.pair.reference.backward and not found.statistics:
+        return _dropped(evidence, gap.step, gap.names, gap_note(gap), confirmed=False) if gathers else None
+    return _sees_one_shard(evidence, gap, found) if _couples_samples(found, gathers) else None
+
+
+def _keeps_only_its_share(evidence: Evidence, gap: Gap) -> Finding | None:
+    """Every rank computes the whole loss, and differentiates it through its own samples alone."""
+    if len({_loss(rank, gap.step) for rank in evidence.ranks}) > 1:
         return None
-    if not parting.pair.per_sample and (
-        not parting.statistics or parting.is_mean_of_means or parting.mixes_sum_and_mean
-    ):
+    factor = fit.common_factor(gap)
+    if factor is None or not fit.is_factor(factor.value * evidence.world_size, 1):
         return None
-    what_if = evidence.what_ifs.get("graft")
-    statistic = next((pair.reference for pair in parting.statistics), None)
+    note = proof("adding the other ranks' share", gap.size, gap.size_after(factor.corrected))
+    return _dropped(evidence, gap.step, gap.names, note, confirmed=True)
+
+
+def _couples_samples(found: Divergence, gathers: bool) -> bool:
+    op = found.pair.reference
+    if not found.pair.per_sample:
+        return bool(found.statistics) and not found.is_mean_of_means and not found.mixes_sum_and_mean
+    mixes_rows = found.pair.pairs_samples or op_kinds.is_a(op, op_kinds.MIXES_ROWS) or gathers
+    return op.backward or (mixes_rows and bool(op.inputs))
+
+
+def _sees_one_shard(evidence: Evidence, gap: Gap, found: Divergence) -> Finding:
+    op = found.pair.reference
+    statistic = next((pair.reference for pair in found.statistics), None)
+    what_if = tracing.closed_by_global_statistics(evidence)
     return Finding(
-        "cross-sample-loss",
+        RULE.cause,
         f"{(statistic or op).name} combines the samples of one shard, "
         "where one device combines those of the whole batch",
         step=gap.step,
-        ranks=tuple(range(evidence.world_size)),
+        ranks=evidence.all_ranks,
         subjects=subjects([op.module, op.name, *gap.names]),
         locations=at(
             (op.site, "the runs part here"),
             (statistic.site if statistic else None, "is taken over one shard"),
             (evidence.backward_site(gap.step), ""),
         ),
-        notes=(
-            gap_note(gap),
-            *([proof("using the global sums", what_if.before, what_if.after)] if what_if and what_if.closed else []),
-        ),
-        help=GATHER_HELP
-        if not parting.statistics
-        else "all_reduce the sums with torch.distributed.nn.functional.all_reduce, and combine them afterwards",
-        confirmed=bool(what_if and what_if.closed),
+        notes=(gap_note(gap), *proofs("using the global sums", what_if)),
+        help="all_reduce the sums in a way that carries gradients, and combine them afterwards"
+        if statistic
+        else GATHER,
+        confirmed=what_if is not None,
+        variant="statistic" if statistic else "rows",
     )
 
 
 def _gathers(evidence: Evidence, step: int) -> list[Collective]:
-    if any(value.sharded for update in evidence.first.of(Update, step) for value in update.gradients.values()):
-        return [
-            call for call in evidence.first.of(Collective, step) if call.drops_gradient and call.kind == "all_gather"
-        ]
-    calls = evidence.first.of(Collective, step)
-    return [call for call in calls if call.kind == "all_gather" and "float" in call.dtype and call.size > 1]
+    calls = [call for call in evidence.first.of(Collective, step) if call.kind == "all_gather"]
+    if Layout.of_gradients(evidence.first.of(Update, step)).has_pieces:
+        return [call for call in calls if call.drops_gradient]  # the others gather weights
+    return [call for call in calls if "float" in call.dtype and call.size > 1]
 
 
-def _loss(rank: Process, step: int) -> float | None:
+def _loss(rank: Process, step: int) -> str:
     backward = rank.last(Backward, step)
-    return float(f"{backward.loss:.5g}") if backward and backward.loss is not None else None
+    return f"{backward.loss:.{LOSS_DIGITS}g}" if backward and backward.loss is not None else ""
 
 
-def _dropped(evidence: Evidence, step: int, names: list[str], note: str, confirmed: bool) -> Finding:
+def _dropped(evidence: Evidence, step: int, tensors: list[str], note: str, confirmed: bool) -> Finding:
     gather = max(_gathers(evidence, step), key=lambda call: call.drops_gradient, default=None)
     loss = evidence.first.last(Op, step)
     return Finding(
-        "cross-sample-loss",
-        f"all_gather drops the gradient that other ranks' samples owe to {some(names)}",
+        RULE.cause,
+        f"all_gather drops the gradient that other ranks' samples owe to {some(tensors)}",
         step=step,
-        ranks=tuple(range(evidence.world_size)),
-        subjects=subjects(names),
+        ranks=evidence.all_ranks,
+        subjects=subjects(tensors),
         locations=at(
             (gather.site if gather else None, "is not differentiable"),
             (loss.site if loss else None, "couples the samples of all ranks"),
         ),
         notes=(note,),
-        help=GATHER_HELP,
+        help=GATHER,
         confirmed=confirmed,
+        variant="gather",
     )
+
+
+RULE: Rule = Rule(
+    "cross-sample-loss", 170, GRADIENTS, check, explain, experiments=(CARRY_GRADIENTS, tracing.GLOBAL_STATISTICS)
+)

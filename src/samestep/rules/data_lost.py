@@ -1,42 +1,64 @@
 """Some samples are never read."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from samestep.analysis import samples
+from samestep.analysis.coverage import coverage
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
+from samestep.findings import Finding, at, unlabelled
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.reader import Process
+from samestep.rules.rule import NO_LOADER, NO_REFERENCE, Rule
 
 RANDOM_MARGIN = 0.75  # a sampler that draws with replacement covers a different share each time
+LOST = "samples that no rank reads"
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    ranks = evidence.ranks.ranks
-    for found in [samples.first_epoch(ranks), *samples.read_alongside(ranks)]:
-        yield from _in_passes(evidence, found)
+def check(evidence: Evidence) -> Iterator[Result]:
+    if evidence.world_size == 1:
+        yield Passed()  # towers cut up batches that one loader has read
+    elif not evidence.first_epoch:
+        yield Skipped(LOST, NO_LOADER)
+    else:
+        for passes in [evidence.first_epoch, *samples.read_alongside(evidence.ranks)]:
+            yield _in_passes(evidence, passes)
 
 
-def _in_passes(evidence: Evidence, found: list[samples.Pass]) -> Iterator[Finding]:
-    cover = samples.coverage(found, evidence.ranks.ranks, evidence.one)
-    if cover is None or not cover.own_read or not cover.own_distinct:
-        return
-    lost = cover.own_distinct - cover.num_distinct
-    if lost <= 0 or (cover.own_distinct < cover.own_read and cover.num_distinct > RANDOM_MARGIN * cover.own_distinct):
-        return
-    epoch = found[0].epoch
-    minor = lost < cover.global_batch and 2 * lost < cover.own_distinct
-    own = samples.find_pass(evidence.one, epoch.key) if evidence.one else None
-    cut_twice = own and epoch.dataset_size and (own.epoch.dataset_size or 0) > epoch.dataset_size
-    yield Finding(
-        "data-lost",
-        f"an epoch reads {cover.num_distinct} of the {cover.own_distinct} samples that one device reads",
-        "note" if minor else "error",
+def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
+    if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
+        return Passed()  # every rank reads all that one device does
+    if evidence.one is None:
+        return Skipped(LOST, NO_REFERENCE)
+    cover = coverage(passes, evidence.ranks, evidence.one)
+    if cover is None or cover.on_one_device is None:
+        return Skipped(LOST, "the samples of a whole epoch could not be listed")
+    together, alone = cover.on_all_ranks.num_distinct, cover.on_one_device.num_distinct
+    num_lost = alone - together
+    if num_lost <= 0 or (cover.on_one_device.num_repeats and together > RANDOM_MARGIN * alone):
+        return Passed()
+    epoch = passes[0].epoch
+    finding = Finding(
+        RULE.cause,
+        f"an epoch reads {together} of the {alone} samples that one device reads",
         step=epoch.step,
-        ranks=tuple(range(evidence.world_size)),
-        locations=at(*((site, "") for site in epoch.sites)),
-        notes=(f"each rank's dataset holds only {epoch.dataset_size} samples to begin with",)
-        if cut_twice and not minor
-        else (),
-        help=""
-        if minor
-        else "split the data once: by hand or with a distributed sampler, with a share for every sample",
+        ranks=evidence.all_ranks,
+        locations=at(*unlabelled(epoch.sites)),
     )
+    if num_lost < cover.global_batch and 2 * num_lost < alone:  # a last batch that is dropped
+        return replace(finding, severity="note")
+    return replace(
+        finding,
+        notes=_cut_beforehand(passes[0], evidence.one),
+        help="split the data once: by hand or with a distributed sampler, with a share for every sample",
+    )
+
+
+def _cut_beforehand(on_rank: samples.Pass, one: Process) -> tuple[str, ...]:
+    size, alone = on_rank.epoch.dataset_size, samples.find_pass(one, on_rank.epoch.key)
+    if size and alone and (alone.epoch.dataset_size or 0) > size:
+        return (f"each rank's dataset holds only {size} samples to begin with",)
+    return ()
+
+
+RULE: Rule = Rule("data-lost", 100, "sharding", check)

@@ -3,42 +3,57 @@
 import itertools
 from collections.abc import Iterator
 
-from samestep.analysis import samples
+from samestep.analysis import (
+    samples,
+)
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
+from samestep.findings import Finding, at, unlabelled
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import (
+    Census,
+)
+from samestep.rules.rule import NO_LOADER, Occasion, Rule
 
-MIN_SAMPLES = 12
+MIN_SAMPLES = 12  # a shorter run of labels can match another by chance
+ENCODING = "whether ranks encode a sample alike"
 Rows = tuple[tuple[str, ...], ...]
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    found = samples.first_epoch(evidence.ranks.ranks)
-    if len(found) < 2 or not all(entry.census for entry in found):
-        return
-    own = samples.find_pass(evidence.one, found[0].epoch.key) if evidence.one else None
-    baseline, name = (own.census, "on one rank") if own and own.census else (found[0].census, "on rank 0")
-    for rank, entry in enumerate(found):
-        if entry.census and baseline and (clash := _clash(entry.census.samples, baseline.samples, rank, len(found))):
+def check(evidence: Evidence) -> Iterator[Result]:
+    passes = evidence.first_epoch
+    censuses = [entry.census for entry in passes if entry.census and entry.census.samples]
+    if evidence.world_size == 1:
+        yield Passed()  # towers share one dataset
+    elif not passes:
+        yield Skipped(ENCODING, NO_LOADER)
+    elif len(censuses) < len(passes):
+        yield Skipped(ENCODING, "the dataset could not be read by itself")
+    else:
+        yield _compare(evidence, censuses) or Passed()
+
+
+def _compare(evidence: Evidence, censuses: list[Census]) -> Finding | None:
+    alone = samples.find_pass(evidence.one, evidence.first_epoch[0].epoch.key) if evidence.one else None
+    baseline, where = (alone.census, "on one rank") if alone and alone.census else (censuses[0], "on rank 0")
+    for rank, census in enumerate(censuses):
+        if clash := _clash(census.samples, baseline.samples, rank, len(censuses)):
             field, num_different, num_matched = clash
-            sites = [entry.census.site, *entry.epoch.sites]
-            yield Finding(
-                "dataset-differs",
-                f"field {field} of {num_different} of {num_matched} samples is not the same on rank {rank} as {name}",
-                step=entry.epoch.step,
+            epoch = evidence.first_epoch[rank].epoch
+            return Finding(
+                RULE.cause,
+                f"field {field} of {num_different} of {num_matched} samples is not the same on rank {rank} as {where}",
+                step=epoch.step,
                 ranks=(rank,),
                 subjects=(f"field {field}",),
                 locations=at(
-                    (entry.census.site, "hands out the sample"),
-                    (evidence.code.find(r"\[[^\]]*\brank\b[^\]]*:|\bset\(", sites), "may differ from rank to rank"),
-                    *((site, "") for site in entry.epoch.sites),
+                    (census.site, "hands out the sample"),
+                    *unlabelled(epoch.sites),
                 ),
                 notes=("their other fields are equal, so these are the same samples",),
-                help=(
-                    "build label tables, vocabularies and statistics from all the data, "
-                    "in a sorted order, before sharding"
-                ),
+                help="build label tables, vocabularies and statistics from all the data, "
+                "in a sorted order, before sharding",
             )
-            return
+    return None
 
 
 def _clash(rows: Rows, baseline: Rows, rank: int, world_size: int) -> tuple[int, int, int] | None:
@@ -73,3 +88,6 @@ def _pairings(
         periodic = any(keys[period:] == keys[:-period] for period in range(1, len(keys) // 2 + 1))
         if runs >= MIN_SAMPLES and not periodic and keys == [row[key] for row in cut[: len(keys)]]:
             yield list(zip(rows, cut))
+
+
+RULE: Rule = Rule("dataset-differs", 110, "sharding", check, occasions=Occasion.CHECK | Occasion.OTHER_MODEL)

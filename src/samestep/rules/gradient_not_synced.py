@@ -1,5 +1,6 @@
 """A gradient is never reduced."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 import numpy as np
@@ -7,36 +8,61 @@ import numpy as np
 from samestep.analysis import collectives, fit, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.findings import Finding, at
+from samestep.findings import Finding, Place, at
+from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Backward, Collective, Update, WrapperCall
 from samestep.rules.phrases import gap_note, proof, some, subjects
+from samestep.rules.rule import NO_STEP, Occasion, Rule
+
+TOPIC = "replicas"
+NO_WEIGHT = 1e-4  # of the largest weight: what a fit gives a gradient that was never added
+# By variant.
+ADVICE = {
+    "in-forward": "no wrapper reduces a backward pass that runs inside the model's own forward pass. "
+    "all_reduce the gradient of {names}, and divide it by the world size, before this step",
+    "outside-wrapper": "put {names} inside the wrapped module, or all_reduce the gradient before the step",
+    "deferred": "reduce on the last micro-batch before the step",
+    "watched": "reduce each gradient before the step; `samestep check` shows why that does not happen",
+    "bypassed": "call the model through the wrapper that reduces its gradients",
+    "unreduced-pass": "all_reduce each gradient after the last backward pass, "
+    "since the wrapper does not reduce that one",
+    "unwrapped": "all_reduce each gradient before the step",
+}
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
+def check(evidence: Evidence) -> Iterator[Result]:
     """Gradients that differ, and weights that part because of it. No reference is needed."""
-    drift, known = evidence.drift, replicas.steps(evidence.ranks)
-    for step in (step for step in known if drift and step <= drift.step):
-        found = gradients.updates(evidence.ranks, step)
-        if drift and set(names := replicas.unsynced(found)) & set(drift.names):
-            yield _finding(evidence, found, names, next((gap for gap in evidence.gaps if gap.step == step), None))
-            return
-    yield from _unshared(evidence)
+    drift, steps = evidence.agreement.drift, evidence.agreement.steps
+    if not steps:
+        yield Skipped(TOPIC, NO_STEP)
+    elif finding := (drift and _behind(evidence, drift)) or _unshared(evidence, steps[0]):
+        yield finding
+    else:
+        yield Passed(TOPIC if evidence.world_size > 1 and not drift else "")
+
+
+def _behind(evidence: Evidence, drift: replicas.Drift) -> Finding | None:
+    for step in (step for step in evidence.agreement.steps if step <= drift.step):
+        found = gradients.updates(evidence.recording, step)
+        unsynced = replicas.unsynced(found)
+        if set(unsynced) & set(drift.names):
+            return _local_gradient(evidence, found, unsynced, next((g for g in evidence.gaps if g.step == step), None))
+    return None
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if not gap.ranks[0].reduces and (names := replicas.unsynced(gap.ranks)):
-        return _finding(evidence, gap.ranks, names, gap)
+    if not gap.ranks[0].reduces and (unsynced := replicas.unsynced(gap.ranks)):
+        return _local_gradient(evidence, gap.ranks, unsynced, gap)
     weighting = fit.reweigh(gap)
-    if (
-        weighting is None
-        or weighting.used is None
-        or np.abs(weighting.used).min() > 1e-4 * np.abs(weighting.used).max()
-    ):
+    if weighting is None or weighting.used is None:
         return None
-    shard = weighting.parts[int(np.abs(weighting.used).argmin())].shard
+    weights = np.abs(weighting.used)
+    if weights.min() > NO_WEIGHT * weights.max():
+        return None
+    shard = weighting.parts[int(weights.argmin())].shard
     return Finding(
-        "gradient-not-synced",
-        f"the gradient of {'rank' if evidence.world_size > 1 else 'tower'} {shard} never reaches {some(gap.names)}",
+        RULE.cause,
+        f"the gradient of {evidence.shards.word} {shard} never reaches {some(gap.names)}",
         step=gap.step,
         ranks=(shard,) if evidence.world_size > 1 else (),
         subjects=subjects(gap.names),
@@ -47,81 +73,98 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     )
 
 
-def _finding(evidence: Evidence, found: list[Update], names: list[str], gap: Gap | None) -> Finding:
-    step = found[0].step
-    # Clipping spreads one local gradient's norm over all the others.
-    before = gradients.differing(found[-1].unclipped, found[0].unclipped) if found[0].clip_site else []
-    names = [name for name in names if name in before] or names
-    backward, wrap = evidence.backward_site(step), evidence.landmark("wrap")
-    entered = next((entry.site for entry in samples.model_inputs(evidence.first, step)), None)
-    reductions = [call for call in evidence.first.of(Collective, step) if call.kind == "all_reduce" and call.size > 1]
-    partial = len(names) < len(found[0].gradients)
-    places = [
-        (backward, "leaves the gradient local"),
-        (entered, "runs the model"),
-        (wrap, "reduces only what it wraps"),
-    ]
-    calls = evidence.first.of(WrapperCall, step)
-    if any(event.in_forward for event in evidence.first.of(Backward, step)):
-        places = [(found[0].site, "steps with the local gradient"), (backward, "runs inside the forward pass")]
-        advice = (
-            "no wrapper reduces a backward pass that runs inside the model's own forward pass. "
-            f"all_reduce the gradient of {some(names)}, and divide it by the world size, before this step"
-        )
-    elif partial:
-        places.insert(0, places.pop() if wrap else (reductions[-1].site if reductions else None, "leaves these out"))
-        advice = f"put {some(names)} inside the wrapped module, or all_reduce the gradient before the step"
-    elif calls and not calls[-1].syncs:
-        advice = "reduce on the last micro-batch before the step: only the earlier ones belong under no_sync()"
-    elif evidence.watched:
-        advice = "reduce each gradient before the step; `samestep check` shows why that does not happen"
-    elif wrap and not calls:
-        advice = (
-            f"call the wrapper, {evidence.code.assigned_name(wrap, 'model')}(...); "
-            "its .module and other methods bypass the reduction"
-        )
-    elif wrap:
-        advice = "all_reduce each gradient after the last backward pass, since the wrapper does not reduce that one"
-    else:
-        advice = "wrap the model in DistributedDataParallel, or all_reduce each gradient before the step"
-    averaged = fit.reweigh(gap) if gap else None
+def _local_gradient(evidence: Evidence, found: list[Update], unsynced: list[str], gap: Gap | None) -> Finding:
+    if found[0].clip_site:  # clipping spreads one local gradient's norm over all the others
+        before = gradients.differing(found[-1].unclipped, found[0].unclipped)
+        unsynced = [name for name in unsynced if name in before] or unsynced
+    variant = _variant(evidence, found[0], unsynced)
     notes = [gap_note(gap)] if gap else []
+    averaged = fit.reweigh(gap) if gap else None
     if gap and averaged:
         notes.append(proof("reducing them over the ranks", gap.size, gap.size_after(averaged.corrected)))
+    values = (update.gradients.get(unsynced[0]) for update in found)
     return Finding(
-        "gradient-not-synced",
-        f"each rank updates {some(names)} with its own gradient",
-        step=step,
-        ranks=tuple(
-            collectives.odd_ones(
-                {rank: u.gradients[names[0]].blob if names[0] in u.gradients else None for rank, u in enumerate(found)}
-            )
-        ),
-        subjects=subjects(names),
-        locations=at(*places),
+        RULE.cause,
+        f"each rank updates {some(unsynced)} with its own gradient",
+        step=found[0].step,
+        ranks=tuple(collectives.odd_ones({rank: value and value.blob for rank, value in enumerate(values)})),
+        subjects=subjects(unsynced),
+        locations=at(*_places(evidence, found[0], variant)),
         notes=tuple(notes),
-        help=advice,
+        help=ADVICE[variant].format(names=some(unsynced)),
         confirmed=averaged is not None,
+        variant=variant,
     )
 
 
-def _unshared(evidence: Evidence) -> Iterator[Finding]:
+def _variant(evidence: Evidence, update: Update, unsynced: list[str]) -> str:
+    """Why the gradient stayed local."""
+    calls = evidence.first.of(WrapperCall, update.step)
+    if any(event.in_forward for event in evidence.first.of(Backward, update.step)):
+        return "in-forward"
+    if len(unsynced) < len(update.gradients):
+        return "outside-wrapper"
+    if calls and not calls[-1].syncs:
+        return "deferred"
+    if evidence.watched:
+        return "watched"
+    if not evidence.landmark("wrap"):
+        return "unwrapped"
+    return "unreduced-pass" if calls else "bypassed"
+
+
+def _places(evidence: Evidence, update: Update, variant: str) -> list[Place]:
+    step, wrap = update.step, evidence.landmark("wrap")
+    backward = evidence.backward_site(step)
+    if variant == "in-forward":
+        return [(update.site, "steps with the local gradient"), (backward, "runs inside the forward pass")]
+    entered = [(entry.site, "runs the model") for entry in samples.model_inputs(evidence.first, step)[:1]]
+    training: list[Place] = [(backward, "leaves the gradient local"), *entered]
+    if wrap:
+        wrapping = (wrap, "reduces only what it wraps")
+        return [wrapping, *training] if variant == "outside-wrapper" else [*training, wrapping]
+    reductions = [call for call in evidence.first.of(Collective, step) if call.kind == "all_reduce" and call.size > 1]
+    if variant == "outside-wrapper" and reductions:
+        return [(reductions[-1].site, "leaves these out"), *training]
+    return training
+
+
+def _unshared(evidence: Evidence, step: int) -> Finding | None:
     """Towers that each train a variable of their own, where one device has a single one."""
-    step = min(replicas.steps(evidence.ranks), default=0)
-    update, own = evidence.first.last(Update, step), evidence.one and evidence.one.last(Update, step)
-    if not update or not own or not evidence.one:
-        return
-    shapes = {value.blob.shape for value in own.gradients.values()}
+    extra = _trained_on_several_only(evidence, step)
+    if not extra:
+        return None
+    value = replicas.values_at(evidence.first, step, "train", "updated").get(extra[0])
+    return Finding(
+        RULE.cause,
+        f"{some(extra)} exists only with several towers, and is trained on one tower's shard",
+        step=step,
+        subjects=subjects(extra),
+        locations=at(
+            (value.written_at if value else None, "makes a new one for each tower"), (evidence.update_site(step), "")
+        ),
+        help="create the variable once, and let every tower use that one",
+    )
+
+
+def _trained_on_several_only(evidence: Evidence, step: int) -> list[str]:
+    alone = evidence.one.last(Update, step) if evidence.one else None
+    if evidence.one is None or alone is None:
+        return []
+    found = gradients.updates(evidence.recording, step)
+    shapes = {value.blob.shape for value in alone.gradients.values()}
     known = replicas.values_at(evidence.one, step, "updated")
-    by_rank = [{name for part in u.parts for name in part} for u in gradients.updates(evidence.ranks, step)]
-    extra = [n for n, value in update.gradients.items() if n not in known and value.blob.shape in shapes]
-    if names := [name for name in extra if sum(name in own_names for own_names in by_rank) <= 1]:
-        value = replicas.values_at(evidence.first, step, "train", "updated").get(names[0])
-        yield Finding(
-            "gradient-not-synced",
-            f"{some(names)} exists only with several towers, and is trained on one tower's shard",
-            step=step,
-            subjects=subjects(names),
-            locations=at((value.written_at if value else None, "makes a new one for each tower"), (update.site, "")),
-            help="create the variable once, and let every tower use that one",
-        )
+    num_trainers = Counter(name for update in found for name in set().union(*update.parts))
+    extra = [name for name, value in found[0].gradients.items() if name not in known and value.blob.shape in shapes]
+    return [name for name in extra if num_trainers[name] <= 1]
+
+
+RULE: Rule = Rule(
+    "gradient-not-synced",
+    140,
+    TOPIC,
+    check,
+    explain,
+    occasions=Occasion.CHECK | Occasion.WATCHED_STEP,
+    parts_the_ranks=True,
+)

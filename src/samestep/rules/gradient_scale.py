@@ -1,55 +1,85 @@
 """A gradient is summed where it should be averaged, or divided twice."""
 
 import itertools
-import math
 from collections.abc import Iterator
+from dataclasses import dataclass
 
-from samestep.analysis import divergence, doubts, fit, gradients, scales
+from samestep.analysis import (
+    fit,
+    gradients,
+    scales,
+    updates,
+)
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.findings import Finding, at
-from samestep.recording.events import Backward, Collective, Op, Site
-from samestep.rules.phrases import gap_note, proof, some, subjects
+from samestep.experiments import clipping, factors
+from samestep.findings import Finding, Place, at
+from samestep.outcomes import Result, Skipped
+from samestep.recording.events import (
+    Backward,
+    Collective,
+    Op,
+    Site,
+    Update,
+)
+from samestep.recording.reader import Process
+from samestep.rules.phrases import (
+    gap_note,
+    proof,
+    some,
+    subjects,
+)
+from samestep.rules.rule import GRADIENTS, Rule
 
 SAME_DIRECTION = 0.02  # two updates that are this close once one is scaled differ by that scale alone
+OTHER_SCALE = 0.1  # a factor that comes from the number of ranks is much further from 1
+MOST_OF_IT = 0.9  # tensors that make up this much of a factor's effect stand for the whole gradient
 CLIPPED = "clipping hides this while it binds, so it was measured on a gradient too small to be clipped"
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    yield from _beside_a_weighting(evidence)
-    yield from _inside_the_optimizer(evidence)
-    parting = evidence.parting
-    if parting and parting.added_to_a_sum and scales.line_that_scales(evidence, parting.step, evidence.world_size):
-        added = parting.added_to_a_sum.reference
-        yield from (_unbalanced_terms(evidence, gap, added, None) for gap in evidence.gaps if gap.step == parting.step)
+def check(evidence: Evidence) -> Iterator[Result]:
+    findings = (_beside_a_weighting(evidence), _inside_the_optimizer(evidence), _of_one_term(evidence))
+    yield from filter(None, findings)
+    if any(update.reduces for update in evidence.first.of(Update)):
+        yield Skipped("a wrong scale that leaves the update as it is", "the optimizer reduces the gradients itself")
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    parting = evidence.parting
-    if parting and parting.step == gap.step and parting.mixes_sum_and_mean:
-        summed = next(pair.reference for pair in parting.inputs if pair.relation == "sum")
-        return _unbalanced_terms(evidence, gap, parting.pair.reference, summed.site)
-    found = fit.common_factor(gap) or fit.factor_beside_a_term(gap)
-    if found is None or not doubts.is_the_ranks_factor(evidence, gap, found[0]):
+    found = evidence.divergence_at(gap.step)
+    if found and found.mixes_sum_and_mean:
+        summed = next(pair.reference for pair in found.inputs if pair.relation == "sum")
+        return _unbalanced_terms(evidence, gap, found.pair.reference, summed.site)
+    factor = fit.common_factor(gap) or fit.factor_beside_a_term(gap)
+    if factor is None or not factors.belongs_to_the_ranks(evidence, gap, factor.value):
         return None
-    factor, corrected = found
-    return _finding(evidence, gap, factor, proof(f"dividing by {factor:.4g}", gap.size, gap.size_after(corrected)))
+    remedy = proof(f"dividing by {factor.value:.4g}", gap.size, gap.size_after(factor.corrected))
+    return _finding(evidence, gap, factor.value, remedy)
+
+
+def _of_one_term(evidence: Evidence) -> Finding | None:
+    """A term that has another fault, and is then scaled along with a sum."""
+    for gap in evidence.gaps:
+        found = evidence.divergence_at(gap.step)
+        if found and found.added_to_a_sum and scales.line_that_scales(evidence, gap.step, evidence.world_size):
+            return _unbalanced_terms(evidence, gap, found.added_to_a_sum.reference, None)
+    return None
 
 
 def _unbalanced_terms(evidence: Evidence, gap: Gap, added: Op, summed_at: Site | None) -> Finding:
     count = evidence.world_size
-    message = "the loss adds a sum over samples to a term that is not one, so their balance changes with the ranks"
-    places = [(summed_at, "shrinks with the shard"), (added.site, "adds the terms")]
-    advice = "make every term a mean over samples, or multiply the summed term by the world size"
-    if both := scales.line_that_scales(evidence, gap.step, count):
+    if scaled_at := scales.line_that_scales(evidence, gap.step, count):
         message = f"a term of the loss counts {count} times as much as on one device"
-        places = [(added.site, "adds a mean to one rank's share of a sum"), (both, f"scales both by {count}")]
+        places = [(added.site, "adds a mean to one rank's share of a sum"), (scaled_at, f"scales both by {count}")]
         advice = f"only the summed term needs that factor: divide the other term, or its coefficient, by {count}"
+    else:
+        message = "the loss adds a sum over samples to a term that is not one, so their balance changes with the ranks"
+        places = [(summed_at, "shrinks with the shard"), (added.site, "adds the terms")]
+        advice = "make every term a mean over samples, or multiply the summed term by the world size"
     return Finding(
-        "gradient-scale",
+        RULE.cause,
         message,
         step=gap.step,
-        ranks=tuple(range(count)),
+        ranks=evidence.all_ranks,
         subjects=subjects(gap.names),
         locations=at(*places),
         notes=(gap_note(gap),),
@@ -57,96 +87,146 @@ def _unbalanced_terms(evidence: Evidence, gap: Gap, added: Op, summed_at: Site |
     )
 
 
-def _beside_a_weighting(evidence: Evidence) -> Iterator[Finding]:
+def _beside_a_weighting(evidence: Evidence) -> Finding | None:
     """Weights on the shards that are uneven, and that also add up to a multiple of what they should."""
-    if any(what_if.factor != 1 for what_if in evidence.what_ifs.values()):
-        return
-    for gap in evidence.gaps[:1]:
-        weighting = None if fit.common_factor(gap) else fit.reweigh(gap)
-        if weighting is None or weighting.used is None or weighting.has_empty_part or weighting.right.min() <= 0:
-            return
-        factor, num_shards = weighting.used.sum() / weighting.right.sum(), len({p.shard for p in weighting.parts})
-        whole = any(math.isclose(factor, entry, rel_tol=1e-3) for entry in (num_shards, 1 / num_shards))
-        even = not fit.is_uneven(weighting.used)
-        if whole and even and num_shards > 1 and doubts.is_the_ranks_factor(evidence, gap, factor):
-            remedy = f"dividing by {factor:.4g}, with the weighting mended,"
-            yield _finding(evidence, gap, factor, proof(remedy, gap.size, gap.size_after(weighting.corrected)))
+    if not evidence.gaps or any(what_if.factor != 1 for what_if in evidence.what_ifs):
+        return None
+    gap = evidence.gaps[0]
+    weighting = None if fit.common_factor(gap) else fit.reweigh(gap)
+    factor = _factor_of_all_shards(weighting) if weighting else None
+    if weighting is None or factor is None or not factors.belongs_to_the_ranks(evidence, gap, factor):
+        return None
+    remedy = f"dividing by {factor:.4g}, with the weighting mended,"
+    return _finding(evidence, gap, factor, proof(remedy, gap.size, gap.size_after(weighting.corrected)))
 
 
-def _inside_the_optimizer(evidence: Evidence) -> Iterator[Finding]:
+def _factor_of_all_shards(weighting: fit.Weighting) -> float | None:
+    """If the ranks weigh all parts alike, and too much or too little by the number of shards."""
+    num_shards = len(weighting.shards)
+    if weighting.used is None or weighting.has_empty_part or weighting.right.min() <= 0 or num_shards < 2:
+        return None
+    factor = float(weighting.used.sum() / weighting.right.sum())
+    is_the_count = fit.is_factor(factor, num_shards) or fit.is_factor(factor, 1 / num_shards)
+    return factor if is_the_count and not fit.is_uneven(weighting.used) else None
+
+
+def _inside_the_optimizer(evidence: Evidence) -> Finding | None:
     """An optimizer that reduces the gradients for itself shows their scale in its update only."""
-    scaled = []
-    for gap, theirs, own in evidence.update_pairs:
-        fitted = fit.least_squares(theirs, [own], list(own)) if gap.ranks[0].reduces else None
-        if fitted and gradients.relative(fitted[1], theirs) < SAME_DIRECTION and abs(fitted[0][0] - 1) > 0.1:
-            scaled.append((gap, float(fitted[0][0])))
-    if len(scaled) > 1:
-        gap, factor = scaled[0]
-        calls = [call for call in evidence.first.of(Collective, gap.step) if "reduce" in call.kind and call.size > 1]
-        yield Finding(
-            "gradient-scale",
-            f"the optimizer reduces the gradients itself, and its update is {factor:.4g} times one device's",
-            step=gap.step,
-            ranks=tuple(range(evidence.world_size)),
-            subjects=subjects(gap.expected),
-            locations=at((calls[-1].site if calls else None, "combines the ranks' gradients"), (gap.ranks[0].site, "")),
-            help="divide the sum by the number of ranks, once",
-        )
-
-
-def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Finding:
-    ranks, reference = evidence.pair
-    pairs = divergence.pair_up(ranks, reference, gap.step).values() if reference else []
-    sums = [pair.reference.site for pair in pairs if pair.relation == "sum"] if factor < 1 else []
-    reductions = [call for call in evidence.first.of(Collective, gap.step) if call.kind == "all_reduce"]
-    by_hand = [call.site for call in reductions if call.subject]
-    one_way = _reduced_without_gradient(evidence, gap.step) if factor < 1 else []
-    culprit = scales.line_that_scales(evidence, gap.step, factor)
-    if one_way:
-        advice = (
-            "all_reduce has no backward pass, so each rank gets only its own share of the gradient, which is then "
-            "averaged. Use the result of torch.distributed.nn.functional.all_reduce"
-        )
-    elif culprit:
-        advice = f"the gradients are already averaged, so do not {_does(factor)} here"
-    elif sums and not by_hand:
-        advice = (
-            "average the loss over the samples, or multiply it by the world size to undo the averaging of gradients"
-        )
-    elif factor > 1:
-        advice = "divide once by the number of shards: the gradients are summed, and each is already a mean"
-    else:
-        advice = f"multiply the loss by {1 / factor:.4g}, or find where the gradient is averaged a second time"
-    whole = len(gap.names) == len(gap.expected) or gap.size > 0.9 * abs(factor - 1)
-    edits = [site for site in gap.ranks[0].edits if site != gap.ranks[0].clip_site]
+    if not any(update.reduces for update in evidence.first.of(Update)):
+        return None
+    steps = updates.comparable(evidence.comparison, evidence.compared)
+    scaled = [(moves.gap, factor) for moves in steps if (factor := _scale_of_update(moves))]
+    if len(scaled) < 2:
+        return None
+    gap, factor = scaled[0]
+    calls = [call for call in evidence.first.of(Collective, gap.step) if call.is_reduction and call.size > 1]
     return Finding(
-        "gradient-scale",
-        f"the gradient{'' if whole else f' of {some(gap.names)}'} is {factor:.4g} "
-        "times what one device gets from the same samples",
+        RULE.cause,
+        f"the optimizer reduces the gradients itself, and its update is {factor:.4g} times one device's",
         step=gap.step,
-        ranks=tuple(range(evidence.world_size)),
-        subjects=subjects(gap.names),
-        locations=at(
-            *((site, "sums over the ranks, in the forward pass only") for site in one_way[:1]),
-            *((site, "sums over the shard") for site in sums[:1] if not one_way),
-            (culprit, f"multiplies by {factor:.4g}" if factor > 1 else f"divides by {1 / factor:.4g}"),
-            *((site, "sums over the ranks") for site in by_hand[-1:]),
-            *((site, "scales the gradient") for site in edits[-1:] if not evidence.shrunk),
-            (evidence.backward_site(gap.step), "" if culprit else "its gradient is combined with the other shards'"),
-            *((pair.reference.site, "" if culprit or one_way else "makes the loss") for pair in reversed(list(pairs))),
-        ),
-        notes=(gap_note(gap), remedy, *([CLIPPED] if evidence.shrunk else [])),
-        help=advice,
-        confirmed=True,
+        ranks=evidence.all_ranks,
+        subjects=subjects(gap.expected),
+        locations=at(*((call.site, "combines the ranks' gradients") for call in calls[-1:]), (gap.ranks[0].site, "")),
+        help="divide the sum by the number of ranks, once",
     )
 
 
-def _does(factor: float) -> str:
-    return f"multiply by {factor:.4g}" if factor > 1 else f"divide by {1 / factor:.4g}"
+def _scale_of_update(moves: updates.Moves) -> float | None:
+    fitted = fit.least_squares(moves.observed, [moves.expected], list(moves.expected))
+    if not moves.gap.ranks[0].reduces or fitted is None:
+        return None
+    factor = float(fitted.weights[0])
+    is_parallel = gradients.relative(fitted.total, moves.observed) < SAME_DIRECTION
+    return factor if is_parallel and abs(factor - 1) > OTHER_SCALE else None
 
 
-def _reduced_without_gradient(evidence: Evidence, step: int) -> list[Site | None]:
-    """Lines that all_reduce a value on its way to the loss. One that comes after the backward pass is only logging."""
-    events = [event for event in evidence.first.events if event.step == step]
+@dataclass(frozen=True)
+class Suspects:
+    """The lines of a step that can bring in a factor."""
+
+    forward_only: list[Site | None]  # all-reduces on the way to the loss, which have no backward pass
+    sums: list[Site | None]  # sums over a shard's samples
+    scaling: Site | None  # the line that scales the loss by this very factor
+    by_hand: list[Site | None]  # all-reduces of a gradient
+
+    @staticmethod
+    def of(evidence: Evidence, step: int, factor: float) -> "Suspects":
+        scaling = scales.line_that_scales(evidence, step, factor)
+        by_hand = [c.site for c in evidence.first.of(Collective, step) if c.kind == "all_reduce" and c.subject]
+        if factor > 1:
+            return Suspects([], [], scaling, by_hand)
+        sums = [pair.reference.site for pair in evidence.op_pairs(step) if pair.relation == "sum"]
+        return Suspects(_reduced_without_gradient(evidence.first, step), sums, scaling, by_hand)
+
+
+def _reduced_without_gradient(rank: Process, step: int) -> list[Site | None]:
+    """An all-reduce that comes after the backward pass is only logging."""
+    events = (event for event in rank.events if event.step == step)
     before = itertools.takewhile(lambda event: not isinstance(event, Backward), events)
     return [e.site for e in before if isinstance(e, Collective) and e.kind == "all_reduce" and e.drops_gradient]
+
+
+def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Finding:
+    suspects = Suspects.of(evidence, gap.step, factor)
+    is_whole = len(gap.names) == len(gap.expected) or gap.size > MOST_OF_IT * abs(factor - 1)
+    subject = "the gradient" if is_whole else f"the gradient of {some(gap.names)}"
+    notes = (gap_note(gap), remedy)
+    return Finding(
+        RULE.cause,
+        f"{subject} is {factor:.4g} times what one device gets from the same samples",
+        step=gap.step,
+        ranks=evidence.all_ranks,
+        subjects=subjects(gap.names),
+        locations=at(*_places(evidence, gap, factor, suspects)),
+        notes=(*notes, CLIPPED) if _was_shrunk(evidence) else notes,
+        help=_advice(factor, suspects),
+        confirmed=True,
+        variant="forward-only" if suspects.forward_only else "",
+    )
+
+
+def _was_shrunk(evidence: Evidence) -> bool:
+    return evidence.comparison.baseline_changes.gradient_factor != 1
+
+
+def _places(evidence: Evidence, gap: Gap, factor: float, suspects: Suspects) -> Iterator[Place]:
+    if suspects.forward_only:
+        yield suspects.forward_only[0], "sums over the ranks, in the forward pass only"
+    elif suspects.sums:
+        yield suspects.sums[0], "sums over the shard"
+    yield suspects.scaling, f"multiplies by {factor:.4g}" if factor > 1 else f"divides by {1 / factor:.4g}"
+    if suspects.by_hand:
+        yield suspects.by_hand[-1], "sums over the ranks"
+    edits = [site for site in gap.ranks[0].edits if site != gap.ranks[0].clip_site]
+    if edits and not _was_shrunk(evidence):
+        yield edits[-1], "scales the gradient"
+    yield (
+        evidence.backward_site(gap.step),
+        "" if suspects.scaling else "its gradient is combined with the other shards'",
+    )
+    for pair in reversed(evidence.op_pairs(gap.step)):
+        yield pair.reference.site, "" if suspects.scaling or suspects.forward_only else "makes the loss"
+
+
+def _advice(factor: float, suspects: Suspects) -> str:
+    if suspects.forward_only:
+        return "sum over the ranks in a way that carries gradients, or each rank gets only its own share of them"
+    if suspects.scaling:
+        mistake = f"multiply by {factor:.4g}" if factor > 1 else f"divide by {1 / factor:.4g}"
+        return f"the gradients are already averaged, so do not {mistake} here"
+    if suspects.sums and not suspects.by_hand:
+        return "average the loss over the samples, or multiply it by the world size to undo the averaging of gradients"
+    if factor > 1:
+        return "divide once by the number of shards: the gradients are summed, and each is already a mean"
+    return f"multiply the loss by {1 / factor:.4g}, or find where the gradient is averaged a second time"
+
+
+RULE: Rule = Rule(
+    "gradient-scale",
+    200,
+    GRADIENTS,
+    check,
+    explain,
+    experiments=(clipping.SEE_PAST_CLIPPING, factors.FIRST_SHARD),
+    symptoms=("unexplained",),
+)

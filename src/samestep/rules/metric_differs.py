@@ -4,55 +4,78 @@ import itertools
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
-import numpy as np
-
-from samestep.analysis import samples
+from samestep.analysis import (
+    samples,
+)
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
-from samestep.recording.events import Backward, EpochEnd, Fetch, Input, Read, Site
+from samestep.findings import Finding, Place, at, unlabelled
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import (
+    Backward,
+    EpochEnd,
+    Fetch,
+    Input,
+    Read,
+    Site,
+)
 from samestep.recording.reader import Process
+from samestep.rules.rule import NO_REFERENCE, Rule
+
+TOPIC = "an evaluation's padded samples"
+SAME_ON_RANKS = 1e-6  # they read one reduced float32
+SAME_SCORE = 1e-5  # one device adds the samples up in another order
+Scores = dict[tuple[Site | None, int], float]  # by line, and by count on that line
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    ranks, training = evidence.ranks.ranks, set(evidence.first.training_passes())
-    for end in evidence.first.of(EpochEnd):
-        found = samples.passes(ranks, end.key)
-        if end.key in training or len(found) < max(2, len(ranks)) or end.step >= evidence.sound_until:
-            continue
-        orders = [entry.order.indices for entry in found if entry.order is not None]
-        indices, size = np.concatenate(orders or [np.zeros(0)]), found[0].epoch.dataset_size
-        padding = indices.size - (size or 0)
-        if not 0 < padding < indices.size / 2 or np.unique(indices).size != size or evidence.one is None:
-            continue
-        scores = [_scores(rank, end.key, shared_only=True) for rank in ranks]
-        cut_short = any(entry.skipped for entry in found)
-        changed = None if cut_short else _changed(scores, _scores(evidence.one, end.key))
-        if changed or cut_short:
-            site, theirs, ours = changed or (None, 0, 0)
-            yield Finding(
-                "metric-differs",
-                f"the evaluation {'counts' if changed else 'reads'} {indices.size} samples, "
-                f"where the dataset has {size}",
-                "warning" if changed else "note",
-                step=end.step,
-                ranks=tuple(range(len(ranks))),
-                locations=at(
-                    *((entry, "pads the shards to one length") for entry in found[0].epoch.sites[:1]),
-                    (site, f"gets {theirs:.6g}, and one device {ours:.6g}"),
-                    *((entry, "") for entry in found[0].epoch.sites),
-                ),
-                help="use accelerator.gather_for_metrics, which drops the padding"
-                if "accelerate" in evidence.libraries
-                else (
-                    "shard without padding, as range(rank, len(dataset), "
-                    "world_size) does, and all_reduce sums and counts"
-                ),
-            )
+def check(evidence: Evidence) -> Iterator[Result]:
+    for end, passes in _padded_evaluations(evidence):
+        if evidence.one is None:
+            yield Skipped(TOPIC, NO_REFERENCE)
             return
+        if finding := _finding(evidence, evidence.one, end, passes):
+            yield finding
+            return
+    yield Passed()
 
 
-Scores = dict[tuple[Site | None, int], float]
+def _padded_evaluations(evidence: Evidence) -> Iterator[tuple[EpochEnd, list[samples.Pass]]]:
+    training = set(evidence.first.training_passes())
+    for end in evidence.first.of(EpochEnd):
+        passes = samples.passes(evidence.ranks, end.key)
+        on_all_ranks = len(passes) >= max(2, evidence.world_size)
+        if end.key in training or not on_all_ranks or end.step >= evidence.agreement.sound_until:
+            continue
+        indices, size = _indices(passes), passes[0].epoch.dataset_size or 0
+        if size < len(indices) < 2 * size and len(set(indices)) == size:
+            yield end, passes
+
+
+def _indices(passes: list[samples.Pass]) -> list[int]:
+    return [index for entry in passes if entry.order for index in entry.order.indices.tolist()]
+
+
+def _finding(evidence: Evidence, one: Process, end: EpochEnd, passes: list[samples.Pass]) -> Finding | None:
+    epoch = passes[0].epoch
+    counts = f"{len(_indices(passes))} samples, where the dataset has {epoch.dataset_size}"
+    pads = [(site, "pads the shards to one length") for site in epoch.sites[:1]]
+    finding = Finding(
+        RULE.cause,
+        f"the evaluation reads {counts}",
+        "note",
+        step=end.step,
+        ranks=evidence.all_ranks,
+        locations=at(*pads, *unlabelled(epoch.sites)),
+        help="shard without padding, as range(rank, len(dataset), world_size) does, and all_reduce sums and counts",
+    )
+    if any(entry.skipped for entry in passes):
+        return finding  # we cut it short, so its scores say nothing
+    changed = _changed([_scores(rank, end.key, shared_only=True) for rank in evidence.ranks], _scores(one, end.key))
+    if changed is None:
+        return None
+    locations = at(*pads, changed, *unlabelled(epoch.sites))
+    return replace(finding, message=f"the evaluation counts {counts}", severity="warning", locations=locations)
 
 
 def _scores(process: Process, key: str, shared_only: bool = False) -> Scores:
@@ -69,10 +92,15 @@ def _scores(process: Process, key: str, shared_only: bool = False) -> Scores:
     return found
 
 
-def _changed(scores: list[Scores], own: Scores) -> tuple[Site | None, float, float] | None:
+def _changed(by_rank: list[Scores], alone: Scores) -> Place | None:
     """A figure that the ranks share and one device does not. A sum of the ranks' means is N times one mean."""
-    for key, value in scores[0].items():
-        shared = all(math.isclose(entry[key], value, rel_tol=1e-6) for entry in scores if key in entry)
-        if shared and key in own and not any(math.isclose(value, own[key] * n, rel_tol=1e-5) for n in (1, len(scores))):
-            return key[0], value, own[key]
+    for key, value in by_rank[0].items():
+        shared = all(math.isclose(scores[key], value, rel_tol=SAME_ON_RANKS) for scores in by_rank if key in scores)
+        if not shared or key not in alone:
+            continue
+        if not any(math.isclose(value, alone[key] * count, rel_tol=SAME_SCORE) for count in (1, len(by_rank))):
+            return key[0], f"gets {value:.6g}, and one device {alone[key]:.6g}"
     return None
+
+
+RULE: Rule = Rule("metric-differs", 250, TOPIC, check)

@@ -2,78 +2,122 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 
-from samestep.analysis import divergence, gradients, replicas
+from samestep.analysis import gradients, non_finite, op_kinds, replicas
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
-from samestep.recording.events import Backward, Op, Summary, Update
-from samestep.recording.reader import Process
+from samestep.experiments import tracing
+from samestep.findings import Finding, Place, at
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import (
+    Backward,
+    Op,
+    Summary,
+    Update,
+)
+from samestep.recording.reader import Process, Recording
 from samestep.rules.phrases import rank_list, subjects
+from samestep.rules.rule import NO_STEP, Occasion, Rule
 
 ADVICE = {
-    "div": "the divisor can be zero on a shard: divide by the count of all ranks, and clamp it to at least 1",
-    "log": "keep the argument above zero, or use a fused form such as log_softmax",
-    "sqrt": "add a small epsilon under the root: its gradient at zero is infinite",
-    "_softmax": "a row is masked entirely: leave at least one position unmasked",
-    "exp": "subtract the maximum first, or clamp the exponent",
+    op_kinds.DIVIDES: "the divisor can be zero on a shard: "
+    "divide by the count of all ranks, and clamp it to at least 1",
+    op_kinds.SOFTMAXES: "a row is masked entirely: leave at least one position unmasked",
+    frozenset({"log"}): "keep the argument above zero, or use a fused form such as log_softmax",
+    frozenset({"sqrt"}): "add a small epsilon under the root: its gradient at zero is infinite",
+    frozenset({"exp"}): "subtract the maximum first, or clamp the exponent",
 }
 EMPTY_MEAN = (
     "a shard can hold no valid target: sum the loss, and divide by the count of all ranks, clamped to at least 1"
 )
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    step = evidence.non_finite_step
+@dataclass(frozen=True)
+class Spread:
+    """How far the first NaN or Inf got within its step."""
+
+    step: int
+    makers: list[int]  # the ranks whose own loss or gradient had it, before any reduction
+    holders: list[int]
+    in_gradient: bool
+    on_one_device: bool
+
+    @property
+    def ranks(self) -> list[int]:
+        return self.makers or self.holders
+
+
+def check(evidence: Evidence) -> Iterator[Result]:
+    step = evidence.agreement.non_finite_step
     if step is None:
+        yield Passed() if evidence.first.of(Backward) else Skipped(RULE.topic, NO_STEP)
         return
-    ranks = evidence.ranks.ranks
-    born = [index for index, rank in enumerate(ranks) if _is_own(rank, step)]
-    everywhere = [index for index, rank in enumerate(ranks) if replicas.first_non_finite_in(rank) == step]
-    reached_weights = any(not gradients.is_finite(gradients.own_gradient(u)) for r in ranks for u in r.of(Update, step))
-    alone = evidence.one is not None and replicas.first_non_finite_in(evidence.one) == step
-    notes = [_on_one_device(evidence, step, alone), _spread(born, everywhere, reached_weights)]
-    origin = _origin(evidence, step)
-    op, where = origin or (None, (born or everywhere)[0])
-    backward = ranks[where].last(Backward, step)
-    shard = f"tower {op.tower}" if op and len(ranks) == 1 and op.tower else f"rank {where}"
-    message = f"the {'gradient' if reached_weights else 'loss'} is not finite on {rank_list(born or everywhere)}"
-    if op:
-        within = f" in {op.module}" if op.module else ""
-        direction = "backward" if op.backward else "forward"
-        message = (
-            f"{op.name}{within} makes the first {'NaN' if op.output.num_nan else 'Inf'}, in {shard}'s {direction} pass"
-        )
-        notes.insert(0, "its inputs: " + "; ".join(map(_describe, op.operands)) if op.operands else "")
-    if op and evidence.watched:  # only the tensors that autograd keeps were seen
-        layer = f", at or after {op.module}" if op.module else ""
-        message = f"the first NaN or Inf is in the result of {op.name}{layer}, in {shard}'s {direction} pass"
+    spread = _spread(evidence, step)
     # A script that skips such a step everywhere, exactly as one device does, has no fault of ours to find.
-    handled = alone and not reached_weights and len(evidence.first.of(Backward, step)) > 1
-    yield Finding(
-        "non-finite",
-        message,
-        severity="warning" if handled else "error",
+    is_handled = spread.on_one_device and not spread.in_gradient and len(evidence.first.of(Backward, step)) > 1
+    finding = Finding(
+        RULE.cause,
+        f"the {'gradient' if spread.in_gradient else 'loss'} is not finite on {rank_list(spread.ranks)}",
+        severity="warning" if is_handled else "error",
         step=step,
-        ranks=tuple(born or everywhere),
-        subjects=subjects([op.name, op.module] if op else []),
-        locations=at((op.site if op else None, "it is born here"), (backward.site if backward else None, "the loss")),
-        notes=tuple(filter(None, notes)),
-        help=f"`samestep check --from-step {step}` finds the op and its inputs" if evidence.watched else _advice(op),
+        ranks=tuple(spread.ranks),
+        locations=at(_loss_line(evidence.ranks[spread.ranks[0]], step)),
+        notes=(_on_one_device(evidence, spread), *_on_other_ranks(spread)),
+        help="lower the learning rate, or look for a shard with no valid targets",
+    )
+    if origin := _origin(evidence, step):
+        finding = _at_its_origin(evidence, finding, *origin)
+    if evidence.watched:
+        finding = replace(finding, help=f"`samestep check --from-step {step}` finds the op and its inputs")
+    yield finding
+
+
+def _spread(evidence: Evidence, step: int) -> Spread:
+    applied = [update for rank in evidence.ranks for update in rank.of(Update, step)]
+    return Spread(
+        step,
+        makers=[index for index, rank in enumerate(evidence.ranks) if _made_it(rank, step)],
+        holders=[index for index, rank in enumerate(evidence.ranks) if replicas.first_non_finite_in(rank) == step],
+        in_gradient=not all(gradients.is_finite(gradients.own_gradient(update)) for update in applied),
+        on_one_device=evidence.one is not None and replicas.first_non_finite_in(evidence.one) == step,
     )
 
 
-def _is_own(rank: Process, step: int) -> bool:
-    """Whether the rank's own loss or gradient was not finite, before any reduction."""
+def _made_it(rank: Process, step: int) -> bool:
     losses = [event.loss for event in rank.of(Backward, step) if event.loss is not None]
     parts = [part for update in rank.of(Update, step) for part in update.parts]
     return not all(map(math.isfinite, losses)) or not all(map(gradients.is_finite, parts))
 
 
+def _loss_line(rank: Process, step: int) -> Place:
+    backward = rank.last(Backward, step)
+    return backward.site if backward else None, "the loss"
+
+
 def _origin(evidence: Evidence, step: int) -> tuple[Op, int] | None:
-    traced = evidence.traced.ranks if evidence.traced else []
-    found = [(op, index) for index, rank in enumerate(traced) if (op := divergence.non_finite_origin(rank, step))]
+    traced = tracing.TRACE_NAN.result(evidence) or Recording()
+    found = [(op, index) for index, rank in enumerate(traced.ranks) if (op := non_finite.origin(rank, step))]
     # A rank that was only handed the NaN has it in its first op's inputs already.
     return min(found, key=lambda entry: (any(s.num_nan for s in entry[0].operands), entry[0].number), default=None)
+
+
+def _at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Finding:
+    where = f"in {evidence.shards.name(rank, op)}'s {op.direction} pass"
+    if evidence.watched:  # only the tensors that the backward pass keeps were seen
+        layer = f", at or after {op.module}" if op.module else ""
+        message = f"the first NaN or Inf is in the result of {op.name}{layer}, {where}"
+    else:
+        layer = f" in {op.module}" if op.module else ""
+        message = f"{op.name}{layer} makes the first {'NaN' if op.output.num_nan else 'Inf'}, {where}"
+    inputs = ["its inputs: " + "; ".join(map(_describe, op.operands))] if op.operands else []
+    return replace(
+        finding,
+        message=message,
+        subjects=subjects([op.name, op.module]),
+        locations=at((op.site, "it is born here"), _loss_line(evidence.ranks[rank], op.step)),
+        notes=(*inputs, *finding.notes),
+        help=_advice(op),
+    )
 
 
 def _describe(summary: Summary) -> str:
@@ -81,31 +125,40 @@ def _describe(summary: Summary) -> str:
     holes = "".join(f", {n} {what}" for n, what in ((summary.num_nan, "NaN"), (summary.num_inf, "Inf")) if n)
     if size == summary.num_nan + summary.num_inf:
         return f"shape {list(summary.shape)}{holes or ', empty'}"
-    return (
-        f"{summary.low:.4g}"
-        if size == 1
-        else f"shape {list(summary.shape)} in [{summary.low:.4g}, {summary.high:.4g}]{holes}"
-    )
+    if size == 1:
+        return f"{summary.low:.4g}"
+    return f"shape {list(summary.shape)} in [{summary.low:.4g}, {summary.high:.4g}]{holes}"
 
 
-def _on_one_device(evidence: Evidence, step: int, alone: bool) -> str:
-    if evidence.one is None or not evidence.one.of(Update, step):
+def _on_one_device(evidence: Evidence, spread: Spread) -> str:
+    if evidence.one is None or not evidence.one.of(Update, spread.step):
         return "whether one device produces it too is not known"
-    return f"one device, given the same samples, {'produces it too' if alone else 'stays finite'}"
+    return f"one device, given the same samples, {'produces it too' if spread.on_one_device else 'stays finite'}"
 
 
-def _spread(born: list[int], everywhere: list[int], reached_weights: bool) -> str:
-    if not reached_weights:
-        return "the gradients stay finite, but the loss, and anything decided from it, does not"
-    infected = [rank for rank in everywhere if rank not in born]
-    return f"the gradient reduction carried it to {rank_list(infected)}" if born and infected else ""
+def _on_other_ranks(spread: Spread) -> list[str]:
+    if not spread.in_gradient:
+        return ["the gradients stay finite, but the loss, and anything decided from it, does not"]
+    infected = [rank for rank in spread.holders if rank not in spread.makers]
+    return [f"the gradient reduction carried it to {rank_list(infected)}"] if spread.makers and infected else []
 
 
-def _advice(op: Op | None) -> str:
-    if op is None:
-        return "lower the learning rate, or look for a shard with no valid targets"
+def _advice(op: Op) -> str:
     if any(summary.num_nan for summary in op.operands):
         return "an input already holds NaN: check the data and the weights"
     if op.count == 0:
         return EMPTY_MEAN
-    return ADVICE.get(op.name.rstrip("_"), f"keep the inputs of {op.name} within the range where it is finite")
+    general = f"keep the inputs of {op.name} within the range where it is finite"
+    return next((text for kind, text in ADVICE.items() if op_kinds.is_a(op, kind)), general)
+
+
+RULE: Rule = Rule(
+    "non-finite",
+    80,
+    "NaN and Inf",
+    check,
+    experiments=(tracing.TRACE_NAN,),
+    occasions=Occasion.CHECK | Occasion.WATCHED_STEP,
+    symptoms=("loss-weighting",),
+    parts_the_ranks=True,
+)

@@ -2,45 +2,78 @@
 
 from collections.abc import Iterator
 
-from samestep.analysis import samples
-from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
+from samestep.analysis import doubts
+from samestep.analysis.evidence import Evidence, WhatIf
+from samestep.experiments import what_ifs
+from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
+from samestep.findings import Finding, Place, at, unlabelled
+from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Collated, Input, Op
-from samestep.rules.phrases import outcome, subjects
+from samestep.recording.plan import Changes
+from samestep.rules.phrases import effect, subjects
+from samestep.rules.rule import GRADIENTS, NO_REFERENCE, Rule
+
+MAX_SHAPES_SHOWN = 4
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    what_if = evidence.what_ifs.get("pad_globally")
+def _pads_apart(evidence: Evidence) -> bool:
+    return evidence.one is not None and any(entry.padded for entry in evidence.one.of(Input))
+
+
+def _pad_globally(evidence: Evidence, lab: Lab) -> tuple[Evidence, WhatIf | None]:
+    if doubts.joins_failed(evidence, lab.explanations(evidence).open_gaps[0]):
+        return evidence, None
+    run = lab.run(
+        evidence, Trial("trying equal padding", "ranks", Changes(pad_globally=True), compared_steps(evidence))
+    )
+    if run.finished:
+        evidence = run.keeping_changes(evidence)  # a trace needs equal shapes, whether or not padding matters
+    return what_ifs.adopt(evidence, run)
+
+
+PAD_GLOBALLY = Experiment(Stage.PADDING, _pads_apart, _pad_globally, needs_open_gap=True)
+
+
+def check(evidence: Evidence) -> Iterator[Result]:
+    what_if = PAD_GLOBALLY.result(evidence)
     if what_if is None:
+        yield Passed() if evidence.compared else Skipped(GRADIENTS, NO_REFERENCE)
         return
-    found = samples.side_by_side(evidence.ranks.ranks, evidence.one, Input)
-    padded = ((shards, own.blob.shape) for shards, own in found if own and own.padded and own.step == what_if.step)
-    shards, shape = next(padded, ([], ()))
-    collated = evidence.one.of(Collated) if evidence.one else []
-    # The script may have cut or reshaped it on the way to the model.
-    made = max(collated, key=lambda entry: (entry.shape == shape, entry.step == what_if.step), default=None)
-    epoch = next((entry.epoch for entry in samples.first_epoch(evidence.ranks.ranks)), None)
-    sites = [entry.site for entry in shards[:1]] + list(epoch.sites if epoch else ())
-    loss = next(iter(evidence.first.of(Op, what_if.step)), None)
+    confirmed = evidence.confirms(what_if)
     yield Finding(
-        "padding-dependent",
+        RULE.cause,
         "the gradient depends on how wide each rank's batch is padded",
         step=what_if.step,
-        ranks=tuple(range(evidence.world_size)),
+        ranks=evidence.all_ranks,
         subjects=subjects(what_if.names),
         locations=at(
-            (made.site if made else None, "makes each shard as wide as its own largest sample"),
-            (evidence.code.find(r"padding_side\s*=|padding\s*=\s*(True|.longest)", sites), "chooses the padding"),
-            (
-                sites[0] if shards else None,
-                "gets shapes " + ", ".join(str(list(entry.blob.shape)) for entry in shards[:4]),
-            ),
-            (loss.site if loss else None, "makes the loss"),
+            *_padding_lines(evidence, what_if.step),
+            *((op.site, "makes the loss") for op in evidence.first.of(Op, what_if.step)[:1]),
+            *unlabelled(site for entry in evidence.first_epoch[:1] for site in entry.epoch.sites[-2:-1]),
         ),
-        notes=(outcome("padding every rank as wide as the global batch", what_if, evidence.is_settled),),
+        notes=(effect("padding every rank as wide as the global batch", what_if, confirmed),),
         help=(
             "mask the padding in attention, pooling and the loss, "
             "and derive positions from the mask; or pad to a fixed width"
         ),
-        confirmed=what_if.closed or evidence.is_settled,
+        confirmed=confirmed,
     )
+
+
+def _padding_lines(evidence: Evidence, step: int) -> Iterator[Place]:
+    """Where the shards get their width, and where they enter the model with it."""
+    inputs = evidence.side_by_side(Input)
+    padded = ((shards, alone.blob.shape) for shards, alone in inputs if alone and alone.padded and alone.step == step)
+    shards, shape = next(padded, ([], ()))
+    if evidence.one and (collated := evidence.one.of(Collated)):
+        # The script may have cut or reshaped it on the way to the model.
+        made = max(collated, key=lambda entry: (entry.shape == shape, entry.step == step))
+        yield made.site, "makes each shard as wide as its own largest sample"
+    if shards:
+        yield (
+            shards[0].site,
+            "gets shapes " + ", ".join(str(list(entry.blob.shape)) for entry in shards[:MAX_SHAPES_SHOWN]),
+        )
+
+
+RULE: Rule = Rule("padding-dependent", 180, GRADIENTS, check, experiments=(PAD_GLOBALLY,))

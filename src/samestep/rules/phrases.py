@@ -6,11 +6,18 @@ from samestep.analysis.evidence import WhatIf
 from samestep.analysis.gradients import Gap
 
 MAX_SUBJECTS = 12
+MAX_SHARDS_SHOWN = 4
+SEE_THE_DOCTOR = (
+    "the script is not at fault: `samestep doctor` tests the links between the devices, and tries the known workarounds"
+)
 
 
 def percent(share: float) -> str:
     value = 100 * share
-    return f"{value:.0f}%" if value >= 10 else f"{float(f'{value:.2g}'):.8f}".rstrip("0").rstrip(".") + "%"
+    if value >= 10:
+        return f"{value:.0f}%"
+    two_digits = float(f"{value:.2g}")
+    return f"{two_digits:.8f}".rstrip("0").rstrip(".") + "%"
 
 
 def rank_list(ranks: Iterable[int]) -> str:
@@ -27,8 +34,8 @@ def subjects(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def per_shard(values: Sequence[float], word: str = "rank") -> str:
-    shown = [f"{value:.6g} on {word} {index}" for index, value in enumerate(values[:4])]
-    return ", ".join(shown) + (", ..." if len(values) > 4 else "")
+    shown = [f"{value:.6g} on {word} {index}" for index, value in enumerate(values[:MAX_SHARDS_SHOWN])]
+    return ", ".join(shown) + (", ..." if len(values) > MAX_SHARDS_SHOWN else "")
 
 
 def gap_note(gap: Gap) -> str:
@@ -40,7 +47,11 @@ def proof(remedy: str, before: float, after: float) -> str:
     return f"{remedy} takes the difference from {percent(before)} to {percent(after)}"
 
 
-def outcome(remedy: str, what_if: WhatIf, closed_later: bool) -> str:
+def proofs(remedy: str, what_if: WhatIf | None) -> tuple[str, ...]:
+    return (proof(remedy, what_if.before, what_if.after),) if what_if else ()
+
+
+def effect(remedy: str, what_if: WhatIf, closed_later: bool) -> str:
     """What a what-if showed. Its figures are quoted only if it closed the gap."""
     if what_if.closed:
         return proof(remedy, what_if.before, what_if.after)

@@ -5,54 +5,75 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 
-from samestep.analysis import replicas, samples
+from samestep.analysis import (
+    replicas,
+    samples,
+)
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
-from samestep.recording.events import Draw, Fetch, Input
-from samestep.rules.phrases import subjects
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import (
+    Draw,
+    Fetch,
+    Input,
+)
+from samestep.rules.phrases import (
+    subjects,
+)
+from samestep.rules.rule import NO_STEP, Rule
+
+TOPIC = "random draws"
+MIN_VALUES = 24  # a smaller mask can be equal on two ranks by chance
+MAX_LINES_SHOWN = 2
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    if samples.gpu_seeds_differ(evidence.ranks.ranks):
-        return
-    rows = next(iter(samples.first_step_rows(evidence.first)), None)
-    by_line: dict[str, list[tuple[Draw, bool]]] = defaultdict(list)
-    for shards, own in samples.side_by_side(evidence.ranks.ranks, evidence.one, Draw):
-        draw = shards[0]
-        grows = own is not None and own.blob.shape != draw.blob.shape
-        batch_shaped = draw.blob.shape[:1] == (rows,) and (
-            draw.kind == "dropout" or not _is_weight_shaped(evidence, draw)
+def check(evidence: Evidence) -> Iterator[Result]:
+    if not evidence.recording.everywhere(Draw):
+        yield Passed()
+    elif samples.gpu_seeds_differ(evidence.ranks):
+        yield Skipped(
+            "noise that ranks share", "their GPU seeds differ, and virtual GPUs draw from the CPU's generator"
         )
-        if own is not None and not grows and _serves_the_whole_batch(evidence, own):
-            continue
-        # With no loader, integers pick the samples, and data-duplicated judges what they picked.
-        picks = draw.kind == "order" or ("int" in draw.blob.dtype and not draw.module and not evidence.first.of(Fetch))
-        if not picks and not draw.constant and (grows or batch_shaped):
-            by_line[draw.key].append((draw, len({entry.blob.digest for entry in shards}) == 1))
-    # Building data happens once, and small masks can be equal by chance.
-    shared = [found[0][0] for found in by_line.values() if all(same for _, same in found) and _recurs(evidence, found)]
-    if not shared:
-        return
-    noise = [draw for draw in shared if draw.kind == "noise"]
-    draws, seed = noise or shared, evidence.landmark("seed")
-    yield Finding(
-        "rng-shared",
-        f"every shard draws the same {'random values' if noise else 'dropout masks'}, at every step",
-        "error" if noise else "warning",
-        step=draws[0].step,
-        ranks=tuple(range(evidence.world_size)),
-        subjects=subjects(draw.module or draw.key.rpartition("|")[2] for draw in draws),
-        locations=at(
-            *((draw.site, "is the same on all shards") for draw in draws[:2]), (seed, "gives every rank the same seed")
-        ),
-        notes=("one device would draw afresh for each sample, so more ranks bring less variety",),
-        help="seed each rank differently once the model is built: torch.manual_seed(seed + rank)",
-    )
+    elif not evidence.agreement.steps:
+        yield Skipped(TOPIC, NO_STEP)
+    elif shared := _shared_draws(evidence):
+        yield _finding(evidence, shared)
+    else:
+        yield Passed(TOPIC)
+
+
+def _shared_draws(evidence: Evidence) -> list[Draw]:
+    """The first draw of each line whose noise is the same on all shards, every time."""
+    rows = next(iter(samples.first_step_rows(evidence.first)), None)
+    by_line: dict[str, list[list[Draw]]] = defaultdict(list)
+    for shards, alone in evidence.side_by_side(Draw):
+        if _is_noise(evidence, shards[0]) and _is_for_each_sample(evidence, shards[0], alone, rows):
+            by_line[shards[0].key].append(shards)
+    found = []
+    for times in by_line.values():
+        always_equal = all(len({draw.blob.digest for draw in shards}) == 1 for shards in times)
+        if always_equal and _recurs(evidence, [shards[0] for shards in times]):
+            found.append(times[0][0])
+    return found
+
+
+def _is_noise(evidence: Evidence, draw: Draw) -> bool:
+    # With no loader, integers pick the samples, and data-duplicated judges what they picked.
+    picks_samples = "int" in draw.blob.dtype and not draw.module and not evidence.first.of(Fetch)
+    return draw.kind != "order" and not picks_samples and not draw.constant
+
+
+def _is_for_each_sample(evidence: Evidence, draw: Draw, alone: Draw | None, rows: int | None) -> bool:
+    if alone and alone.blob.shape != draw.blob.shape:
+        return True  # it grows with the batch
+    if alone and _serves_the_whole_batch(evidence, alone):
+        return False
+    return draw.blob.shape[:1] == (rows,) and (draw.kind == "dropout" or not _is_weight_shaped(evidence, draw))
 
 
 def _serves_the_whole_batch(evidence: Evidence, draw: Draw) -> bool:
     """Whether one device made do with a draw of this size for all the ranks' rows."""
-    if evidence.one is None or evidence.dealt:
+    if evidence.one is None or evidence.one_by_one:
         return False
     events = [event for event in evidence.one.events if event.step == draw.step]
     later = itertools.dropwhile(lambda event: event is not draw, events)
@@ -64,8 +85,31 @@ def _is_weight_shaped(evidence: Evidence, draw: Draw) -> bool:
     return any(value.blob.shape == draw.blob.shape for value in replicas.in_use(evidence.first, draw.step).values())
 
 
-def _recurs(evidence: Evidence, found: list[tuple[Draw, bool]]) -> bool:
-    steps = {draw.step for draw, _ in found}
-    enough = sum(math.prod(draw.blob.shape) for draw, _ in found) >= 24
-    varies = len({draw.blob.digest for draw, _ in found}) > 1
-    return enough and ((len(steps) > 1 and varies) or len(replicas.steps(evidence.ranks)) == 1)
+def _recurs(evidence: Evidence, draws: list[Draw]) -> bool:
+    """Building the data happens once."""
+    if sum(math.prod(draw.blob.shape) for draw in draws) < MIN_VALUES:
+        return False
+    varies = len({draw.step for draw in draws}) > 1 and len({draw.blob.digest for draw in draws}) > 1
+    return varies or len(evidence.agreement.steps) == 1
+
+
+def _finding(evidence: Evidence, shared: list[Draw]) -> Finding:
+    noise = [draw for draw in shared if draw.kind == "noise"]
+    draws = noise or shared
+    return Finding(
+        RULE.cause,
+        f"every shard draws the same {'random values' if noise else 'dropout masks'}, at every step",
+        "error" if noise else "warning",
+        step=draws[0].step,
+        ranks=evidence.all_ranks,
+        subjects=subjects(draw.module or draw.op for draw in draws),
+        locations=at(
+            *((draw.site, "is the same on all shards") for draw in draws[:MAX_LINES_SHOWN]),
+            (evidence.landmark("seed"), "gives every rank the same seed"),
+        ),
+        notes=("one device would draw afresh for each sample, so more ranks bring less variety",),
+        help="seed each rank differently once the model is built",
+    )
+
+
+RULE: Rule = Rule("rng-shared", 230, TOPIC, check)

@@ -4,31 +4,40 @@ from collections.abc import Iterator
 
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
+from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Read, Update
-from samestep.recording.reader import Process
 from samestep.rules.phrases import rank_list
+from samestep.rules.rule import NO_STEP, Occasion, Rule
+
+TOPIC = "replicas"
+MAX_READS_SHOWN = 2
+# By what was skipped: what the rank did, and what follows from it.
+WORDING = {
+    "update": ("skipped an update", "the others applied the averaged gradient, so the replicas differ from here on"),
+    "batch": (
+        "dropped a batch",
+        "its next gradient is averaged with the others' current one, and it will run out of batches first",
+    ),
+}
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    if evidence.skip is None:
+def check(evidence: Evidence) -> Iterator[Result]:
+    skip = evidence.agreement.skip
+    if skip is None:
+        yield Passed() if evidence.agreement.steps else Skipped(TOPIC, NO_STEP)
         return
-    step, ranks, what = evidence.skip
-    skipper = evidence.ranks.ranks[ranks[0]]
-    other = next(rank for index, rank in enumerate(evidence.ranks.ranks) if index not in ranks)
+    step, rank = skip.step, skip.ranks[0]
+    other = next(process for index, process in enumerate(evidence.ranks) if index not in skip.ranks)
     update = other.last(Update, step)
-    reads = skipper.of(Read, step)
-    consequence = (
-        "the others applied the averaged gradient, so the replicas differ from here on"
-        if what == "update"
-        else "its next gradient is averaged with the others' current one, and it will run out of batches first"
-    )
+    reads = _decisive(evidence.ranks[rank].of(Read, step), other.of(Read, step))
+    deed, consequence = WORDING[skip.what]
     yield Finding(
-        "step-skipped",
-        f"{rank_list(ranks)} {'skipped an update' if what == 'update' else 'dropped a batch'} that the others did not",
+        RULE.cause,
+        f"{rank_list(skip.ranks)} {deed} that the others did not",
         step=step,
-        ranks=tuple(ranks),
+        ranks=tuple(skip.ranks),
         locations=at(
-            *((read.site, f"reads {read.values[0]:g} on rank {ranks[0]}") for read in _decisive(reads, other, step)),
+            *((read.site, f"reads {read.values[0]:g} on rank {rank}") for read in reads),
             (update.site if update else None, "is not reached on every rank"),
             (evidence.backward_site(step), ""),
         ),
@@ -37,9 +46,15 @@ def check(evidence: Evidence) -> Iterator[Finding]:
     )
 
 
-def _decisive(reads: list[Read], other: Process, step: int) -> list[Read]:
+def _decisive(reads: list[Read], others: list[Read]) -> list[Read]:
     """Tests that came out one way here and the other way there; failing that, any number that differs."""
-    theirs = {(read.site, read.values) for read in other.of(Read, step)}
-    shared = {site for site, _ in theirs}
-    own = [read for read in reads if (read.site, read.values) not in theirs]
-    return sorted(own, key=lambda read: (read.values[0] not in (0, 1), read.site not in shared))[:2]
+    elsewhere = {(read.site, read.values) for read in others}
+    shared_lines = {read.site for read in others}
+    differing = [read for read in reads if (read.site, read.values) not in elsewhere]
+    differing.sort(key=lambda read: (read.values[0] not in (0, 1), read.site not in shared_lines))
+    return differing[:MAX_READS_SHOWN]
+
+
+RULE: Rule = Rule(
+    "step-skipped", 40, TOPIC, check, occasions=Occasion.CHECK | Occasion.WATCHED_STEP, parts_the_ranks=True
+)

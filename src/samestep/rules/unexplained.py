@@ -1,84 +1,146 @@
 """A real difference that no rule accounts for."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
-from samestep.analysis import doubts, gradients
+from samestep.analysis import doubts, updates
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
+from samestep.experiments import controls, rounding, tracing
 from samestep.findings import Finding, at
-from samestep.recording.events import Update
+from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import FLOAT32_EPSILON, Update
 from samestep.rules.phrases import gap_note, percent, some, subjects
+from samestep.rules.rule import GRADIENTS, NO_REFERENCE, Rule
 
 UPDATE_LIMIT = 0.5  # Adam turns honest noise into several percent
+UPDATE = "the update against one device's"
 
 
-def remainder(evidence: Evidence, gap: Gap) -> list[Finding]:
+def conclude(evidence: Evidence, open_gaps: list[Gap], allowed: list[Finding]) -> Iterator[Result]:
+    """It is asked last, with what the other rules have left, and with their findings that the user has allowed."""
+    excused = {name for finding in allowed for name in finding.subjects}
+    finding = _drift(evidence) or _other_update(evidence)
+    if finding and not excused.issuperset(finding.subjects):
+        yield finding
+    if open_gaps and all(finding.step != open_gaps[0].step for finding in allowed):
+        yield _open_gap(evidence, open_gaps[0])
+    yield _agreement(evidence)
+    yield from _limits_of_the_comparison(evidence)
+    yield from _limits_on_updates(evidence)
+
+
+def _agreement(evidence: Evidence) -> Passed | Skipped:
+    if not evidence.compared:
+        return Skipped(GRADIENTS, NO_REFERENCE)
+    if evidence.gaps or evidence.what_ifs:
+        return Passed()
+    if evidence.made_good:
+        return Passed("updates against one device")
+    return Passed(f"{GRADIENTS} (within {max(gap.size for gap in evidence.compared):.1g})")
+
+
+def _limits_of_the_comparison(evidence: Evidence) -> Iterator[Skipped]:
+    yield from map(Skipped, evidence.recording.notes("unchecked"))
+    if failed_trace := tracing.TRACE_DIFFERENCE.result(evidence):
+        yield failed_trace
+    last_step, sound_until = max(evidence.agreement.steps, default=0), evidence.agreement.sound_until
+    if sound_until <= last_step:
+        yield Skipped(f"steps from {sound_until:.0f} on", "the ranks had parted")
+    elif evidence.compared and evidence.compared[-1].step < last_step:
+        yield Skipped(f"steps after {evidence.compared[-1].step} against one device", "those could not be compared")
+    if any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.compared):
+        yield Skipped("differences below the rounding of half-precision weights or reductions")
+
+
+def _limits_on_updates(evidence: Evidence) -> Iterator[Skipped]:
+    if any(update.draws for update in evidence.first.of(Update)):
+        yield Skipped(UPDATE, "the optimizer draws random numbers")
+    elif evidence.compared and not updates.start_alike(evidence.comparison, evidence.compared):
+        yield Skipped(UPDATE, "the optimizer's state at the first compared step could not be handed over")
+
+
+def _open_gap(evidence: Evidence, gap: Gap) -> Finding:
     """A gap is an error only if the reference provably had the same inputs."""
     if doubt := doubts.doubt(evidence, gap):
-        return [
-            Finding(
-                "unexplained",
-                f"the gradient differs from the 1-rank run's by {percent(gap.size)}, which may be samestep's own doing",
-                "warning",
-                step=gap.step,
-                ranks=tuple(range(evidence.world_size)),
-                subjects=subjects(gap.names),
-                notes=(doubt,),
-            )
-        ]
-    parting = evidence.parting if evidence.parting and evidence.parting.step == gap.step else None
-    op = parting.pair.reference if parting else None
-    where = (
-        f"the first output that differs is {op.name}'s, in the {'backward' if op.backward else 'forward'} pass"
-        if op
-        else ""
+        return Finding(
+            RULE.cause,
+            f"the gradient differs from the 1-rank run's by {percent(gap.size)}, which may be samestep's own doing",
+            "warning",
+            step=gap.step,
+            ranks=evidence.all_ranks,
+            subjects=subjects(gap.names),
+            notes=(doubt,),
+        )
+    backward = (evidence.backward_site(gap.step), "")
+    finding = Finding(
+        RULE.cause,
+        f"the gradient of {some(gap.names)} differs from one device's",
+        step=gap.step,
+        ranks=evidence.all_ranks,
+        subjects=subjects(gap.names),
+        locations=at(backward),
+        notes=(gap_note(gap),),
+        help="look for anything near this line that depends on the rank, the world size or the rest of the shard",
     )
-    return [
-        Finding(
-            "unexplained",
-            f"the gradient of {some(gap.names)} differs from one device's",
-            step=gap.step,
-            ranks=tuple(range(evidence.world_size)),
-            subjects=subjects([op.module if op else "", *gap.names]),
-            locations=at((op.site if op else None, "the runs part here"), (evidence.backward_site(gap.step), "")),
-            notes=tuple(filter(None, (gap_note(gap), where))),
-            help="look for anything near this line that depends on the rank, the world size or the rest of the shard",
-        )
-    ]
+    found = evidence.divergence_at(gap.step)
+    if found is None:
+        return finding
+    op = found.pair.reference
+    return replace(
+        finding,
+        subjects=subjects([op.module, *gap.names]),
+        locations=at((op.site, "the runs part here"), backward),
+        notes=(*finding.notes, f"the first output that differs is {op.name}'s, in the {op.direction} pass"),
+    )
 
 
-def check(evidence: Evidence) -> Iterator[Finding]:
-    if drift := evidence.drift:
-        update = evidence.first.last(Update, drift.step - 1)
-        yield Finding(
-            "unexplained",
-            f"the ranks hold different values of {some(drift.names)}",
-            step=drift.step,
-            ranks=drift.odd_ranks,
-            subjects=subjects(drift.names),
-            locations=at((update.site if update else None, "they were equal before this update")),
-            help="look for an optimizer that uses the local loss, or draws random numbers",
-        )
-    elif not evidence.gaps and not evidence.what_ifs:
-        yield from _updates(evidence)
+def _drift(evidence: Evidence) -> Finding | None:
+    drift = evidence.agreement.drift
+    if drift is None:
+        return None
+    return Finding(
+        RULE.cause,
+        f"the ranks hold different values of {some(drift.names)}",
+        step=drift.step,
+        ranks=drift.odd_ranks,
+        subjects=subjects(drift.names),
+        locations=at((evidence.update_site(drift.step - 1), "they were equal before this update")),
+        help="look for an optimizer that uses the local loss, or draws random numbers",
+    )
 
 
-def _updates(evidence: Evidence) -> Iterator[Finding]:
+def _other_update(evidence: Evidence) -> Finding | None:
     """Equal gradients and settings, and yet another update."""
-    wrong = []
-    for gap, theirs, own in evidence.update_pairs:
-        if (size := gradients.relative(theirs, own)) > UPDATE_LIMIT:
-            wrong.append((gap, size, list(own)))
-    if len(wrong) > 1:
-        gap, size, names = wrong[0]
-        yield Finding(
-            "unexplained",
-            f"the gradients agree, but the update differs from one device's by {percent(size)}",
-            step=gap.step,
-            ranks=tuple(range(evidence.world_size)),
-            subjects=subjects(names),
-            locations=at((gap.ranks[0].site, "makes the update")),
-            help=(
-                "look for an optimizer that takes norms or statistics of a shard, or code that changes weights after it"
-            ),
-        )
+    if evidence.gaps or evidence.what_ifs:
+        return None
+    steps = updates.comparable(evidence.comparison, evidence.compared)
+    wrong = [moves for moves in steps if moves.difference > UPDATE_LIMIT]
+    if len(wrong) < 2:
+        return None
+    first = wrong[0]
+    return Finding(
+        RULE.cause,
+        f"the gradients agree, but the update differs from one device's by {percent(first.difference)}",
+        step=first.gap.step,
+        ranks=evidence.all_ranks,
+        subjects=subjects(first.expected),
+        locations=at((first.gap.ranks[0].site, "makes the update")),
+        help="look for an optimizer that takes norms or statistics of a shard, or code that changes weights after it",
+    )
+
+
+RULE: Rule = Rule(
+    "unexplained",
+    1000,
+    GRADIENTS,
+    experiments=(
+        controls.FIX_RANDOMNESS,
+        controls.CONTROL_REWRITES,
+        controls.CONTROL_JOINS,
+        rounding.MEASURE_ROUNDING,
+        tracing.TRACE_DIFFERENCE,
+        rounding.MEASURE_ROUNDING_LATE,
+    ),
+    follows_from_parting=True,
+)

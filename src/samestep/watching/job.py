@@ -9,7 +9,7 @@ from pathlib import Path
 
 from samestep.findings import Report
 from samestep.launch.command import Command, search_path
-from samestep.launch.runner import BOOT
+from samestep.launch.environment import BOOT
 from samestep.render.json import from_json
 from samestep.watching.settings import WATCH_VARIABLE, Settings
 

@@ -11,7 +11,7 @@ from typing import Any
 from samestep.findings import Finding, Report, verdict
 from samestep.render.json import as_json, strict
 from samestep.render.terminal import finding_as_text
-from samestep.rules import registry
+from samestep.rules import judging
 from samestep.watching.measure import Message
 from samestep.watching.settings import Settings
 
@@ -113,7 +113,7 @@ class Journal:
             command="watch",
             summary=f"watched {self._world_size} rank(s), and checked {num_checks} steps",
             steps_compared=num_checks,
-            findings=tuple(registry.arrange(findings)),
+            findings=tuple(judging.arrange(findings)),
             reason=reason,
             not_checked=(*alone, *self._unwatched, "whether the step equals one device's (use `samestep check`)"),
             machines=({"rank": "0", **self._machine},),

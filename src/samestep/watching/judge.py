@@ -7,9 +7,11 @@ from dataclasses import replace
 
 from samestep.analysis.collectives import sum_tolerance
 from samestep.analysis.evidence import Evidence
+from samestep.experiments.tracing import TRACE_NAN
 from samestep.findings import Finding
 from samestep.probes.sites import Sites
-from samestep.rules import registry
+from samestep.rules import judging
+from samestep.rules.rule import Occasion
 from samestep.watching import translate
 from samestep.watching.journal import Journal
 from samestep.watching.measure import Message
@@ -17,17 +19,6 @@ from samestep.watching.settings import Settings
 
 WINDOW = 10  # checks over which slow, idle and duplicated ranks are judged
 MAX_INCOMPLETE = 4096
-SLOW_RULES = ("data-duplicated", "idle-rank", "gradient-outlier")
-DETAIL_RULES = (
-    "collective-corrupt",
-    "init-differs",
-    "step-skipped",
-    "hyperparameter-differs",
-    "non-finite",
-    "gradient-not-synced",
-    "state-not-synced",
-)
-HANG_RULES = ("collective-mismatch", "transport-hang", "idle-rank")
 STOPPED = 1  # the exit status of a job that we stop
 STALL_SECONDS, STALL_STEPS = 10, 20
 
@@ -85,7 +76,7 @@ class Judge:
 
     def _judge_window(self) -> None:
         by_rank = [[e for row in self._window for e in translate.from_summary(row[r])] for r in range(self._world_size)]
-        self._run(SLOW_RULES, Evidence(translate.recording(by_rank)))
+        self._run(Occasion.WATCHED_WINDOW, Evidence.of(translate.recording(by_rank)))
 
     def decide(self) -> Message:
         """What every rank should do next."""
@@ -121,7 +112,7 @@ class Judge:
         details = [answers[rank] for rank in range(self._world_size)]
         ranks = translate.recording([[e for entry in own for e in translate.from_details(entry)] for own in details])
         traced = translate.recording([[e for entry in own for e in translate.births(entry)] for own in details])
-        if not self._run(DETAIL_RULES, Evidence(ranks, traced=traced, watched=True)):
+        if not self._run(Occasion.WATCHED_STEP, TRACE_NAN.with_result(Evidence.of(ranks, watched=True), traced)):
             # Nothing new: a fault that was already reported, or a difference that the script means to have.
             self._num_idle_requests += 1
             self._ask_from = max(self._orders["steps"]) + 2 ** min(self._num_idle_requests, 12) - 1
@@ -132,24 +123,27 @@ class Judge:
         quiet = min(message["quiet"] for message in latest)
         usual = max((row[0]["seconds"] for row in self._window if row[0]["step"] > 1), default=STALL_SECONDS)
         stalled = quiet > self._settings.hang_seconds
-        rules = HANG_RULES if stalled or quiet > max(STALL_SECONDS, STALL_STEPS * usual) else HANG_RULES[:1]
+        rules = Occasion.STANDSTILL if stalled or quiet > max(STALL_SECONDS, STALL_STEPS * usual) else Occasion.PAUSE
         stacks = tuple(
             f"rank {rank} is at "
             + (" < ".join(f"{file}:{line} ({name})" for file, line, name in reversed(message["stack"])) or "its exit")
             for rank, message in enumerate(latest[:16])
         )
         recording = translate.recording(translate.from_standstills(latest))
-        self._run(rules, Evidence(recording, stalled=stalled, watched=True), stacks)
+        self._run(rules, Evidence.of(recording, stalled=stalled, watched=True), stacks)
 
     def _own_frames(self, message: Message) -> Message:
         frames = [[file, line, name] for path, line, name in message["stack"] if (file := self._sites.user_file(path))]
         return {**message, "stack": frames}
 
-    def _run(self, causes: tuple[str, ...], evidence: Evidence, notes: tuple[str, ...] = ()) -> bool:
+    def _run(self, occasion: Occasion, evidence: Evidence, notes: tuple[str, ...] = ()) -> bool:
         """Reports each finding once, and none that is a symptom of an earlier one. Says whether any was new."""
-        found = [replace(finding, notes=finding.notes + notes) for finding in registry.judge(evidence, causes=causes)]
+        found = [
+            replace(finding, notes=finding.notes + notes)
+            for finding in judging.judge(evidence, occasion=occasion).findings
+        ]
         known = {(finding.cause, finding.severity) for finding in self._findings}
-        kept = registry.arrange([*self._findings, *found])
+        kept = judging.arrange([*self._findings, *found])
         new = [finding for finding in found if finding in kept and (finding.cause, finding.severity) not in known]
         self._findings = [
             finding for finding in self._findings if all(finding.cause != other.cause for other in new)

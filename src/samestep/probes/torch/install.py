@@ -121,6 +121,7 @@ def _observe(session: Session, devices: Devices) -> None:
     if session.is_reference:
         calls.on_entering.append(partial(match_names, session, models, states, steps.optimises))
         widener = Widener(session, models)
+        patch.apply(widener.patches())
         loaders.after_fetch.append(widener.at_fetch)
         steps.after_creation.append(widener.at_optimizer)
 

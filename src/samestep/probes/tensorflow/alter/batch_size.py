@@ -39,7 +39,7 @@ class Widener:
         self._done = True
 
     def _rewrite(self, own: int, whole: int, owner: Any = None, certain: bool = True) -> None:
-        names = constants.rewrite(self._session, "batch-size", own, whole, [owner])
+        names = constants.raise_batch_size(self._session, own, whole, (), [owner])
         flags = getattr(sys.modules.get("absl.flags"), "FLAGS", {})
         for name in flags:
             value = flags[name].value

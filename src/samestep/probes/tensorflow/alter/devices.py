@@ -116,7 +116,7 @@ class Devices:
         session = self._session
         count = session.plan.world_size or (len(devices) if devices else session.num_devices)
         if devices and len(devices) != count:
-            names = constants.rewrite(session, "world-size", len(devices), count)
+            names = constants.change_world_size(session, len(devices), count)
             where = "the reference" if session.is_reference else "the recording"
             session.note(
                 "altered", f"{', '.join(names) or 'the devices'} went from {len(devices)} to {count} in {where}"

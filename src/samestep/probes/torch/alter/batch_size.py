@@ -4,33 +4,44 @@ from typing import Any
 
 from samestep.analysis.samples import is_sliced
 from samestep.probes import constants
+from samestep.probes.pacing import Pass
+from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch.observe.models import Models
-from samestep.recording.events import Fetch
+from samestep.recording.events import Fetch, Site
 
 
 class Widener:
     def __init__(self, session: Session, models: Models) -> None:
         self._session = session
         self._models = models
-        self._done = session.changes.one_by_one or session.changes.first_shard
+        self._loader_lines: set[Site] = set()
+        self._done = False
+
+    def patches(self) -> list[Patch]:
+        def create(original: Original, *args: Any, **kwargs: Any) -> None:
+            self._loader_lines.update(self._session.sites.stack())
+            original(*args, **kwargs)
+
+        return [Patch("torch.utils.data", "DataLoader.__init__", create)]
 
     def at_optimizer(self) -> None:
         if not self._session.source.ranks[0].of(Fetch):
             self._widen()
 
-    def at_fetch(self, current: Any) -> None:
+    def at_fetch(self, current: Pass) -> None:
         """Not earlier: the loader's own batch size and the learning rate must be those of a real one-rank run."""
         if current.key in self._session.source.training_passes:
             self._widen()
 
     def _widen(self) -> None:
-        if self._done:
+        session, source = self._session, self._session.source
+        if self._done or session.changes.one_by_one or session.changes.first_shard:
             return
-        self._done, session = True, self._session
-        rows = session.source.shard_rows()
-        sliced = any(is_sliced(session.source.ranks, key) for key in session.source.training_passes)
-        if sliced or not rows or rows[0] == sum(rows):
+        self._done = True
+        rows = source.shard_rows()
+        if not rows or rows[0] == sum(rows) or any(is_sliced(source.ranks, key) for key in source.training_passes):
             return
-        if names := constants.rewrite(session, "batch-size", rows[0], sum(rows), self._models.live()):
+        used = constants.names_passed(self._loader_lines or source.lines_that_pick_samples())
+        if names := constants.raise_batch_size(session, rows[0], sum(rows), used, self._models.live()):
             session.note("widened", f"{', '.join(names)} went from {rows[0]} to {sum(rows)} in the reference")

@@ -19,6 +19,7 @@ from samestep.recording.plan import WORLD_VARIABLE, note_exit, rank_environment
 
 # The parent tells a hang from a slow rank; the script's own limit would only cut that short.
 PATIENCE = timedelta(hours=6)
+SPAWNED_WITH = "SAMESTEP_SPAWNED_WITH"  # tells a worker the variables on the line that started it
 
 
 class Distributed:
@@ -81,6 +82,7 @@ class Distributed:
         requested = call.arguments.get("nprocs", 1)
         call.arguments["nprocs"] = 1 if self._session.is_reference else requested
         os.environ[WORLD_VARIABLE] = str(call.arguments["nprocs"])
+        os.environ[SPAWNED_WITH] = " ".join(constants.names_passed([self._session.sites.here()]))
         return original(*call.args, **call.kwargs)
 
     def _worker(self, original: Original, function: Any, *args: Any) -> None:
@@ -121,7 +123,7 @@ class Distributed:
             os._exit(0)
         from_environment = os.environ.get("WORLD_SIZE") == str(size)
         os.environ["WORLD_SIZE"] = "1"
-        names = constants.rewrite(session, "world-size", size, 1)
+        names = constants.change_world_size(session, size, 1, used=os.environ.get(SPAWNED_WITH, "").split())
         if not names and not from_environment and not session.changes.leave_alone:
             session.refuse(f"it hard-codes a world size of {size}")
         session.note("altered", f"{', '.join(names) or 'WORLD_SIZE'} went from {size} to 1 in the reference")

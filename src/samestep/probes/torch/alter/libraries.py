@@ -4,10 +4,13 @@ import os
 from types import SimpleNamespace
 from typing import Any
 
+from samestep.analysis.user_code import UserCode
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
+from samestep.recording.events import Setting
 from samestep.recording.plan import WORLD_VARIABLE
 
+TOKEN_AVERAGE = "average_tokens_across_devices"
 UPLOADS = "create_repo create_commit create_branch create_tag upload_file upload_folder upload_large_folder".split()
 UPLOADS += ["delete_file", "delete_folder", "delete_repo", "delete_branch"]
 
@@ -38,10 +41,16 @@ def libraries(session: Session) -> list[Patch]:
         original(trainer, *args, **kwargs)
 
     def train(original: Original, trainer: Any, *args: Any, **kwargs: Any) -> Any:
-        for owner, option in ((trainer.args, "average_tokens_across_devices"), (trainer, "model_accepts_loss_kwargs")):
+        for owner, option in ((trainer.args, TOKEN_AVERAGE), (trainer, "model_accepts_loss_kwargs")):
             if hasattr(owner, option):
                 session.state(option, getattr(owner, option))
         return original(trainer, *args, **kwargs)
+
+    def arguments_made(original: Original, arguments: Any) -> None:
+        if getattr(arguments, TOKEN_AVERAGE, None) is False:
+            site = UserCode().keyword_line(session.sites.here(), TOKEN_AVERAGE)
+            session.emit(Setting(session.step, TOKEN_AVERAGE, "False", site, role="local-count"))
+        original(arguments)
 
     def upload(original: Original, *args: Any, **kwargs: Any) -> Any:
         session.note("altered", "uploads to the Hugging Face Hub were skipped")
@@ -61,6 +70,7 @@ def libraries(session: Session) -> list[Patch]:
         Patch("accelerate", "Accelerator.__init__", used("accelerate")),
         Patch("transformers.trainer", "Trainer.__init__", used("trainer")),
         Patch("transformers.trainer", "Trainer.train", train),
+        Patch("transformers.training_args", "TrainingArguments.__post_init__", arguments_made),
         Patch("wandb", "init", wandb, optional=True),
         Patch("mlflow", "set_tracking_uri", mlflow, optional=True),
         *(Patch("huggingface_hub.hf_api", owner + name, upload, True) for name in UPLOADS for owner in ("", "HfApi.")),

@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.utils.data import DataLoader
@@ -13,9 +13,14 @@ from samestep.analysis.samples import first_step_rows, is_sliced, keeps_stretche
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.batches import batch_tensors, map_batch
-from samestep.probes.torch.observe.samples import Parcel, thaw
+from samestep.probes.torch.observe.samples import CapturedBatch, thaw
 from samestep.probes.torch.tensors import from_array, to_array
 from samestep.recording.events import Collated, Fetch, Site
+
+
+class Sample(NamedTuple):
+    digest: str
+    value: Any
 
 
 class RecordedBatches:
@@ -23,50 +28,59 @@ class RecordedBatches:
         self._session = session
         self._replay = replay
 
-    def feed(self, loader: DataLoader, key: str) -> Iterator[Parcel] | None:
+    def feed(self, loader: DataLoader, key: str) -> Iterator[CapturedBatch] | None:
         streams = self._session.source.fetches(key)
         readers = [stream for stream in streams if stream]
-        if not readers or not all(stream[0].stored for stream in readers):
+        if not readers or not all(any(fetch.stored for fetch in stream) for stream in readers):
             return None
-        return self._parcels(loader, key, streams)
+        return self._batches(loader, key, streams)
 
-    def _parcels(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[Parcel]:
-        session = self._session
-        training = key in session.source.training_passes
-        sliced = training and is_sliced(session.source.ranks, key)
+    def _batches(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[CapturedBatch]:
+        if key in self._session.source.training_passes:
+            return self._for_training(loader, key, streams)
+        return self._for_evaluation(loader, key, streams)
+
+    def _for_evaluation(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[CapturedBatch]:
+        """One device evaluates each sample once."""
+        surplus = repeated_samples(self._session.source.ranks, key)
+        for fetches in _turns(streams):
+            if kept := [sample for sample in self._samples_of(fetches) if not _take(surplus, sample.digest)]:
+                yield CapturedBatch(loader.collate_fn([sample.value for sample in kept]), _digests(kept), None)
+
+    def _for_training(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[CapturedBatch]:
+        source, changes = self._session.source, self._session.changes
+        sliced = is_sliced(source.ranks, key)
         # Ranks that keep stretches of the same rows give tensors that no join puts back in one device's order.
-        whole = not sliced or keeps_stretches(session.source.ranks, key)
-        if sliced:
-            streams = streams[:1]
-        elif training:
-            streams = session.source.arranged(self._by_shard(key, streams))
-        orders = session.changes.row_order.get(key, [])
-        # One device evaluates each sample once.
-        surplus = Counter() if training else repeated_samples(session.source.ranks, key)
-        for number, turn in enumerate(itertools.zip_longest(*streams)):
-            # A batch that was not stored lies outside the compared steps, and any other will do.
-            fetches = [fetch if fetch.stored else stream[0] for fetch, stream in zip(turn, streams) if fetch]
-            for group in [[fetch] for fetch in fetches] if session.changes.one_by_one and training else [fetches]:
-                pairs = [pair for fetch in group for pair in zip(fetch.samples, self._samples(fetch))]
-                kept = [pair for pair in pairs if not _take(surplus, pair[0])]
-                if not kept:
+        joins_back = not sliced or keeps_stretches(source.ranks, key)
+        streams = streams[:1] if sliced else source.arranged(self._by_shard(key, streams))
+        for number, fetches in enumerate(_turns(streams)):
+            groups = [[fetch] for fetch in fetches] if changes.one_by_one else [fetches]
+            for group in groups:
+                samples = self._in_order(self._samples_of(group), key, number)
+                if not samples:
                     continue
-                if number < len(orders) and len(orders[number]) == len(kept):
-                    kept = [kept[index] for index in orders[number]]
-                    self._replay.rows.expect(orders[number])
                 before = self._replay.fingerprint()
-                batch = self._collate(loader, [sample for _, sample in kept], training)
-                if training:
-                    self._replay.fed(len(fetches) == len(streams) and whole, before)
-                if training and session.changes.pad_globally:
+                batch = self._collate(loader, [sample.value for sample in samples])
+                self._replay.fed(len(fetches) == len(streams) and joins_back, before)
+                if changes.pad_globally:
                     batch = self._own_rows(loader, key, number, batch)
-                if training and self._replay.collates_at_random:
+                if self._replay.collates_at_random:
                     batch = self._as_collated(group, batch)
-                yield Parcel(batch, tuple(digest for digest, _ in kept), None)
+                yield CapturedBatch(batch, _digests(samples), None)
 
-    def _collate(self, loader: DataLoader, samples: list[Any], training: bool) -> Any:
+    def _samples_of(self, fetches: list[Fetch]) -> list[Sample]:
+        return [Sample(*pair) for fetch in fetches for pair in zip(fetch.samples, self._samples(fetch))]
+
+    def _in_order(self, samples: list[Sample], key: str, number: int) -> list[Sample]:
+        orders = self._session.changes.row_order.get(key, [])
+        if number >= len(orders) or len(orders[number]) != len(samples):
+            return samples
+        self._replay.rows.expect(orders[number])
+        return [samples[index] for index in orders[number]]
+
+    def _collate(self, loader: DataLoader, samples: list[Any]) -> Any:
         session = self._session
-        if not (training and session.is_reference):
+        if not session.is_reference:
             return loader.collate_fn(samples)
         with _Shapes(session) as shapes:
             batch = loader.collate_fn(samples)
@@ -136,6 +150,17 @@ class _Shapes(torch.overrides.TorchFunctionMode):
         if isinstance(result, torch.Tensor) and not result.is_nested and tuple(result.shape) not in self.first_made_at:
             self.first_made_at[tuple(result.shape)] = self._session.sites.here()
         return result
+
+
+def _turns(streams: list[list[Fetch]]) -> Iterator[list[Fetch]]:
+    """The shards' batches side by side. One that was not stored lies outside the compared steps, and any will do."""
+    stand_ins = [next((fetch for fetch in stream if fetch.stored), None) for stream in streams]
+    for turn in itertools.zip_longest(*streams):
+        yield [fetch if fetch.stored else stand_in or fetch for fetch, stand_in in zip(turn, stand_ins) if fetch]
+
+
+def _digests(samples: list[Sample]) -> tuple[str, ...]:
+    return tuple(sample.digest for sample in samples)
 
 
 def _take(surplus: Counter[str], digest: str) -> bool:

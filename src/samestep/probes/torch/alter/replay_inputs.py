@@ -37,7 +37,7 @@ class Replay:
         self.settle()
 
     def settle(self, *_: Any) -> None:
-        """Chance before this point went into something that we replaced, or into nothing."""
+        """Earlier random draws only fed inputs that the replay replaces."""
         self._baseline = self._generators.fingerprint()
 
     def fingerprint(self) -> tuple[int, bytes]:
@@ -92,32 +92,38 @@ class Replay:
             return tensor, "differs" if to_model else "", False
         if not own.ndim:
             return self._count(tensor, [part.item() for part in parts]), "", False
-        axis = batch_axis([part.shape for part in parts], own.shape)
-        padded = axis is not None and any(
-            np.delete(part.shape, axis).tolist() != np.delete(own.shape, axis).tolist() for part in parts
-        )
-        alike = all(np.array_equal(part, parts[0]) for part in parts)
-        common = alike and parts[0].shape == own.shape and len(own) != self._grown_rows
-        if common and close(parts[0], own):
+        padded = _is_padded(parts, own)
+        is_common = self._is_common(parts, own)
+        if is_common and close(parts[0], own):
             return tensor, "equal", False
         match = self._match(parts, own, to_model, padded)
-        if match == "equal":
+        if match == "equal" or not self._must_replace(match, to_model):
             return tensor, match, padded
-        self.note_chance()
-        if match == "differs":
-            self._other_data |= to_model and (not self._whole_batches or self.collates_at_random)
-        handed_over = match == "misaligned" and self._session.changes.hand_over
-        if not (self._other_data or self._chance or handed_over):
-            return tensor, match, padded
-        replacement = parts[0] if common else self.rows.join(parts, own)
-        if replacement is None and len({part.shape[1:] for part in parts}) == 1:
-            replacement = np.concatenate(parts)
-            self._grown_rows = len(own)
+        replacement = parts[0] if is_common else self._joined(parts, own)
         if replacement is None:
             return tensor, "differs", padded
         if len(parts) > 1:
             self._session.guess("input", self._session.sites.here())
         return from_array(replacement, tensor).requires_grad_(tensor.requires_grad), "substituted", padded
+
+    def _is_common(self, parts: list[np.ndarray], own: np.ndarray) -> bool:
+        """Whether all shards have one tensor that does not follow the batch, such as class weights."""
+        alike = all(np.array_equal(part, parts[0]) for part in parts)
+        return alike and parts[0].shape == own.shape and len(own) != self._grown_rows
+
+    def _must_replace(self, match: Match, to_model: bool) -> bool:
+        self.note_chance()
+        if match == "differs" and to_model and (not self._whole_batches or self.collates_at_random):
+            self._other_data = True
+        handed_over = match == "misaligned" and self._session.changes.hand_over
+        return self._other_data or self._chance or handed_over
+
+    def _joined(self, parts: list[np.ndarray], own: np.ndarray) -> np.ndarray | None:
+        joined = self.rows.join(parts, own)
+        if joined is None and len({part.shape[1:] for part in parts}) == 1:
+            self._grown_rows = len(own)
+            return np.concatenate(parts)
+        return joined
 
     def _match(self, parts: list[np.ndarray], own: np.ndarray, to_model: bool, padded: bool) -> Match:
         rows = self.rows
@@ -125,7 +131,8 @@ class Replay:
         match = "differs" if self._other_data else rows.learn(parts, own, to_model)
         if match == "misaligned":
             return match
-        for right_aligned in (rows.right_aligned, not rows.right_aligned) if padded else (rows.right_aligned,):
+        alignments = [rows.right_aligned, not rows.right_aligned] if padded else [rows.right_aligned]
+        for right_aligned in alignments:
             if (joined := join(parts, own, right_aligned)) is not None and close(joined, own):
                 rows.right_aligned = right_aligned
                 return "equal"
@@ -158,3 +165,10 @@ class Replay:
         return torch.cat(
             [original(piece, weight, bias, *kept, *args[4:]) for piece, kept in zip(pieces, [running, *copies])]
         )
+
+
+def _is_padded(parts: list[np.ndarray], own: np.ndarray) -> bool:
+    axis = batch_axis([part.shape for part in parts], own.shape)
+    if axis is None:
+        return False
+    return any(np.delete(part.shape, axis).tolist() != np.delete(own.shape, axis).tolist() for part in parts)

@@ -1,25 +1,24 @@
 """Gives a replay the recorded weights at every step, so that rounding cannot build up."""
 
-import numpy as np
-
+from samestep.analysis.layout import Layout
 from samestep.probes.nudging import nudge
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.tensors import overwrite
+from samestep.recording.events import Moment
 
 
-def force_weights(session: Session, models: Models, model: str, moment: str) -> None:
-    recorded = session.source.values(session.step, moment, model)
-    if not recorded:
+def force_weights(session: Session, models: Models, model: str, moment: Moment) -> None:
+    by_rank = session.source.snapshot(session.step).weights(model, moment)
+    if not by_rank:
         return
+    layout = Layout(by_rank)
     for name, tensor, kind in models.tensors(model):
-        value = recorded[0].get(name)
-        if value is None:
+        if name not in by_rank[0]:
             continue
-        array = session.store.get(value.blob)
-        if value.sharded and session.is_reference:
-            array = np.concatenate([array, *(session.store.get(other[name].blob) for other in recorded[1:])])
+        store = session.store
+        array = layout.assemble(name, store.get) if session.is_reference else store.get(by_rank[0][name].blob)
         if array.shape != tuple(compat.local(tensor).shape):
             continue  # the analysis sees both shapes, and will not call this the same
         if kind == "parameter":

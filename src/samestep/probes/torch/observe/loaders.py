@@ -16,13 +16,22 @@ from samestep.probes.patch import Original, Patch, replace_in
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.census import take_census
-from samestep.probes.torch.observe.samples import Capture, Parcel, random_state
-from samestep.recording.events import Epoch, EpochEnd, Evaluate, Fetch, Loader, Order, OrderStart, Site, Skip
+from samestep.probes.torch.observe.samples import Capture, CapturedBatch, random_state
+from samestep.recording.events import Epoch, EpochEnd, Evaluate, Fetch, Landmark, Loader, Order, OrderStart, Site, Skip
 
 MAX_AUDITED_INDICES = 5_000_000
-MAX_CENSUSES = 3
+MAX_CENSUSES = 3  # each takes up to a second and a half
+# What a script may put its dataset in another order with.
+SHUFFLES = (
+    ("torch.utils.data", "random_split"),
+    ("torch", "randperm"),
+    ("random", "shuffle"),
+    ("numpy.random", "shuffle"),
+    ("numpy.random", "permutation"),
+    ("sklearn.model_selection", "train_test_split"),
+)
 # Given a loader and a pass's key: the recorded batches to use instead of its own, if there are any.
-Feed = Callable[[DataLoader, str], Iterator[Parcel] | None]
+Feed = Callable[[DataLoader, str], Iterator[CapturedBatch] | None]
 
 
 class Loaders:
@@ -58,7 +67,14 @@ class Loaders:
             with self._session.mute():
                 original(*args, **kwargs)
 
+        def shuffling(original: Original, *args: Any, **kwargs: Any) -> Any:
+            session = self._session
+            if session.step == 1 and not session.muted and not session.count("shuffle", site := session.sites.here()):
+                session.emit(Landmark(session.step, "shuffle", site))
+            return original(*args, **kwargs)
+
         return [
+            *(Patch(module, name, shuffling) for module, name in SHUFFLES),
             Patch("torch.utils.data", "DataLoader.__init__", self._create),
             Patch("torch.utils.data", "DataLoader.__iter__", self._iterate),
             Patch("torch.utils.data", "DataLoader._get_iterator", self._iterate),  # subclasses call it directly
@@ -148,7 +164,7 @@ class Loaders:
         if session.muted:
             return original(loader)
         site = session.sites.here()
-        current = self._passes[loader] = Pass(f"{session.step}|{site}|{session.count('pass', str(site))}")
+        current = self._passes[loader] = Pass(self._key(str(site)))
         samplers = _samplers(loader)
         made_at = [self._sampler_sites.get(id(sampler)) for sampler in samplers]
         sites = [*made_at, self._created[loader][0].site if loader in self._created else None, site]
@@ -166,13 +182,14 @@ class Loaders:
                     samplers=tuple(type(sampler).__name__ for sampler in samplers),
                     dataset_type=type(loader.dataset).__name__,
                     sampler_epoch=_sampler_epoch(samplers),
+                    sampler_site=next(filter(None, made_at), None),
                 )
             )
-            parcels = self._feed(loader, current.key) if self._feed else None
-            if parcels is not None:
+            batches = self._feed(loader, current.key) if self._feed else None
+            if batches is not None:
                 current.skipped = session.source.num_skipped(current.key)
                 self._audit_own(loader, current.key)
-                return _Batches(self, loader, current, parcels, cache(partial(self._unused_iterator, original, loader)))
+                return _Batches(self, loader, current, batches, cache(partial(self._unused_iterator, original, loader)))
             collate = loader.collate_fn
             loader.collate_fn = Capture(collate, loader.batch_sampler is not None)
             try:
@@ -180,6 +197,13 @@ class Loaders:
                 return _Batches(self, loader, current, real, lambda: real)
             finally:
                 loader.collate_fn = collate
+
+    def _key(self, line: str) -> str:
+        session = self._session
+        count = session.count(Epoch, line)
+        if session.begins_at_snapshot and (epoch := session.source.snapshot(session.step).open_pass(line)):
+            return epoch.key
+        return Epoch.key_of(session.step, line, count)
 
     def _unused_iterator(self, original: Original, loader: DataLoader) -> Any:
         with self._session.mute():
@@ -203,46 +227,62 @@ class Loaders:
         for number, dataset in trained[:MAX_CENSUSES]:
             take_census(self._session, number, dataset, self._generators)
 
-    def fetch(self, current: Pass, parcels: Iterator[Parcel]) -> Any:
+    def fetch(self, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
         session = self._session
         if (latest := self._pacer.latest) and latest.evaluating:
             session.emit(Evaluate(session.step, latest.key))
         try:
-            endless = current.length is None and current.evaluating and not current.batches_per_step
-            if endless and not session.replaying and session.plan.shorten and current.fetched > 2 * EVALUATION_BATCHES:
+            if self._is_endless_evaluation(current):
                 session.emit(Skip(session.step, current.key, None))
                 raise StopIteration
             with session.mute():
-                parcel = next(parcels)
+                captured = next(batches)
         except StopIteration:
             session.emit(EpochEnd(session.step, current.key))
             raise
-        # Before the observed steps, one batch is enough for a replay to repeat.
-        wanted = not session.replaying and not session.past_window and (session.observing or not current.fetched)
-        wanted |= not session.replaying and session.step == session.plan.from_step - 1  # it may be fetched ahead
-        stored = session.store.put(parcel.pickled) if wanted and parcel.pickled else None
-        session.emit(Fetch(session.step, current.key, parcel.digests, stored))
+        stored = session.store.put(captured.pickled) if captured.pickled and self._is_replayed(current) else None
+        session.emit(Fetch(session.step, current.key, captured.digests, stored))
         self._pacer.fetched(current)
         for react in self.after_fetch:
             react(current)
         for take in self.with_batch:
-            take(current, parcel.batch)
-        return parcel.batch
+            take(current, captured.batch)
+        return captured.batch
+
+    def _is_endless_evaluation(self, current: Pass) -> bool:
+        session = self._session
+        only_evaluates = current.evaluating and not current.batches_per_step
+        is_long = current.length is None and current.fetched > 2 * EVALUATION_BATCHES
+        return only_evaluates and is_long and session.plan.shorten and not session.replaying
+
+    def _is_replayed(self, current: Pass) -> bool:
+        """Whether a replay will need the batch that is being fetched."""
+        session = self._session
+        if session.replaying or session.past_window:
+            return False
+        may_be_fetched_ahead = session.step == session.plan.from_step - 1
+        # Before the observed steps, one batch is enough for a replay to repeat.
+        return session.observing or may_be_fetched_ahead or not current.fetched
 
 
 class _Batches:
     """Stands for a loader's iterator. `real` gives that, for whatever else the script asks of it."""
 
     def __init__(
-        self, loaders: Loaders, loader: DataLoader, current: Pass, parcels: Iterator[Parcel], real: Callable[[], Any]
+        self,
+        loaders: Loaders,
+        loader: DataLoader,
+        current: Pass,
+        batches: Iterator[CapturedBatch],
+        real: Callable[[], Any],
     ) -> None:
-        self._loaders, self._loader, self._pass, self._parcels, self._real = loaders, loader, current, parcels, real
+        self._loaders, self._loader, self._pass, self._batches, self._real = loaders, loader, current, batches, real
 
     def __iter__(self) -> "_Batches":
         return self
 
     def __next__(self) -> Any:
-        return self._loaders.fetch(self._pass, self._parcels)
+        return self._loaders.fetch(self._pass, self._batches)
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -68,14 +68,14 @@ def _content(value: Any) -> Iterator[bytes]:
 
 
 @dataclass
-class Parcel:
+class CapturedBatch:
     """A collated batch with a copy of the samples that it came from, on its way from a loader's worker."""
 
     batch: Any
     digests: tuple[str, ...]
     pickled: bytes | None
 
-    def pin_memory(self) -> "Parcel":
+    def pin_memory(self) -> "CapturedBatch":
         self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
         return self
 
@@ -87,7 +87,7 @@ class Capture:
     collate: Any
     batched: bool
 
-    def __call__(self, samples: Any) -> Parcel:
+    def __call__(self, samples: Any) -> CapturedBatch:
         listed = samples if self.batched and isinstance(samples, list) else [samples]
         digests = tuple(sample_digest(field_digests(sample)) for sample in listed)
         pickled = freeze(samples) if listed is samples else None
@@ -96,7 +96,7 @@ class Capture:
         if pickled is not None:
             # A collate_fn that masks or mixes at random cannot be repeated, so its result is kept too.
             pickled += freeze(batch_tensors(batch) if random_state() != before else None) or b""
-        return Parcel(batch, digests, pickled)
+        return CapturedBatch(batch, digests, pickled)
 
 
 def random_state() -> tuple[int, bytes]:
@@ -105,6 +105,6 @@ def random_state() -> tuple[int, bytes]:
 
 
 def thaw(pickled: bytes) -> tuple[list[Any], list[torch.Tensor] | None]:
-    """A parcel's samples, and its batch's tensors if they were kept."""
+    """A captured batch's samples, and its batch's tensors if they were kept."""
     stream = io.BytesIO(pickled)
     return pickle.load(stream), pickle.load(stream)

@@ -1,0 +1,81 @@
+"""Counts what each rank did between two updates, to find one that left something out."""
+
+from collections import Counter
+from dataclasses import dataclass
+from typing import Literal
+
+from samestep.recording.events import Backward, Collective, End, Fetch, Tally, Update
+from samestep.recording.reader import Process, Recording
+
+
+@dataclass(frozen=True)
+class Effort:
+    batches: int
+    backwards: int
+    collectives: int
+    updated: bool
+    over: bool  # the rank got to the end of this step, or of the script
+
+
+@dataclass(frozen=True)
+class Skipped:
+    step: int
+    ranks: list[int]
+    what: Literal["update", "batch"]
+
+
+def first_skip(recording: Recording) -> Skipped | None:
+    """The first step at which some ranks let an update or a batch go by."""
+    by_rank = [_by_step(rank) for rank in recording.ranks]
+    if len(by_rank) < 2:
+        return None
+    for step in sorted(set.intersection(*map(set, by_rank))):
+        efforts = [by_step[step] for by_step in by_rank]
+        if ranks := _missed_an_update(efforts):
+            return Skipped(step, ranks, "update")
+        if ranks := _dropped_a_batch(efforts):
+            return Skipped(step, ranks, "batch")
+    return None
+
+
+def _missed_an_update(efforts: list[Effort]) -> list[int]:
+    updated = [effort for effort in efforts if effort.updated]
+    if not updated:
+        return []
+    usual = min(updated, key=lambda effort: (effort.backwards, effort.batches))
+
+    def missed(effort: Effort) -> bool:
+        ended_without_it = effort.backwards >= max(1, usual.backwards) and effort.over and not effort.updated
+        went_on_without_it = effort.backwards > usual.backwards and effort.collectives > usual.collectives
+        return ended_without_it or went_on_without_it
+
+    return [rank for rank, effort in enumerate(efforts) if missed(effort)]
+
+
+def _dropped_a_batch(efforts: list[Effort]) -> list[int]:
+    # One rank may read for all, so nothing is concluded unless all of them read.
+    if not all(effort.batches and effort.updated for effort in efforts):
+        return []
+    if len({effort.batches for effort in efforts}) == 1:
+        return []
+    unused = [effort.batches - effort.backwards for effort in efforts]
+    return [rank for rank, count in enumerate(unused) if count > min(unused)]
+
+
+def _by_step(process: Process) -> dict[int, Effort]:
+    if tallies := process.of(Tally):
+        return {tally.step: Effort(0, tally.backwards, tally.collectives, updated=True, over=True) for tally in tallies}
+    training = set(process.training_passes())
+    batches = Counter(fetch.step for fetch in process.of(Fetch) if fetch.key in training)
+    end = process.last(End)
+    finished = end is not None and end.reason == "finished"
+    return {
+        step: Effort(
+            batches[step],
+            len(process.of(Backward, step)),
+            len(process.of(Collective, step)),
+            updated=any(not update.skipped for update in process.of(Update, step)),
+            over=finished or bool(process.of(Update, step)),
+        )
+        for step in {event.step for event in [*process.of(Update), *process.of(Backward)]}
+    }

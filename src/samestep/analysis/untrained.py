@@ -1,0 +1,94 @@
+"""Compares the tensors that no optimizer trains, such as buffers and moving averages, with one device's."""
+
+import math
+import statistics
+from collections import defaultdict
+
+from samestep.analysis import gradients, replicas
+from samestep.analysis.evidence import Evidence
+from samestep.recording import names
+from samestep.recording.events import HALF_EPSILONS, Input, Normalise, Update, Value, WrapperCall
+from samestep.recording.reader import Process
+
+ROUNDING = 2e-6  # some tens of float32 roundings
+OF_THE_CHANGE = 1e-3  # what a step adds comes from activations, which carry the rounding of all layers before them
+OF_THE_VALUE = 1e-5  # about a hundred float32 roundings
+MAX_SIBLING_RATIO = 100  # a counter or a mask beside a tensor says nothing of its inputs
+
+
+def trained_names(evidence: Evidence) -> set[str]:
+    return {name for rank in evidence.ranks for update in rank.of(Update) for name in update.gradients}
+
+
+def was_handed_inputs(one: Process, step: int) -> bool:
+    return any(entry.match == "substituted" for near in (step, step + 1) for entry in one.of(Input, near))
+
+
+def unlike_one_device(evidence: Evidence, one: Process, step: int) -> dict[str, Value]:
+    """Those that the ranks begin the next step with otherwise than one device does, as the line at fault left them."""
+    rank = evidence.comparison.candidate.ranks[0]
+    before, updated = replicas.in_use(rank, step), replicas.values_at(rank, step, "updated")
+    updated_alone, after_alone = replicas.values_at(one, step, "updated"), replicas.in_use(one, step + 1)
+    floors = _rounding_floors(updated_alone)
+    found = {}
+    for name, after in _comparable(evidence, replicas.in_use(rank, step + 1)).items():
+        moments = (before, updated, updated_alone, after_alone)
+        if not all(name in values and values[name].blob.shape == after.blob.shape for values in moments):
+            continue
+        start, floor = before[name], floors[name]
+        if not _differs(after, updated_alone[name], start, floor):
+            continue
+        # The reference is handed the ranks' value after each update, so either half of the step may be wrong.
+        if _differs(updated[name], updated_alone[name], start, floor):
+            written = updated_alone[name]
+        elif _differs(after, after_alone[name], start, floor):
+            written = after_alone[name]
+        else:
+            continue
+        if not _follows_other_data(evidence, one, step, name, written):
+            found[name] = written if written.written_at else after
+    return found
+
+
+def _comparable(evidence: Evidence, values: dict[str, Value]) -> dict[str, Value]:
+    trained = trained_names(evidence)
+    # Where layers normalise each shard apart, that is the finding, and their running figures follow from it.
+    left_out = {"running-statistic"} if evidence.first.of(Normalise) else set()
+    return {
+        name: value
+        for name, value in values.items()
+        if name not in trained and not value.piece and value.kind not in left_out
+    }
+
+
+def _follows_other_data(evidence: Evidence, one: Process, step: int, name: str, written: Value) -> bool:
+    """Outside the model, a reference that was handed its inputs works on data of its own, and gets another value."""
+    if not (written.written_outside and was_handed_inputs(one, step)):
+        return False
+    calls = [call for rank in evidence.ranks for call in rank.of(WrapperCall, step + 1)]
+    apart_before_broadcast = len({call.buffers[name] for call in calls if name in call.buffers}) > 1
+    return not apart_before_broadcast
+
+
+def _rounding_floors(values: dict[str, Value]) -> dict[str, float]:
+    """A tensor that is zero in exact arithmetic holds the rounding of what went into it.
+
+    The size of that is taken from the largest values of its own module, or of the typical tensor if that is more.
+    """
+    roots = {name: math.sqrt(max(1, math.prod(value.blob.shape))) for name, value in values.items()}
+    floats = (name for name, value in values.items() if "float" in value.blob.dtype)
+    magnitudes = {
+        name: size for name in floats if math.isfinite(size := gradients.norm(values[name].sketch) / roots[name])
+    }
+    usual = statistics.median(magnitudes.values()) if magnitudes else 0.0
+    by_module: dict[str, float] = defaultdict(lambda: usual)
+    for name, magnitude in magnitudes.items():
+        module = names.module_of(name)
+        by_module[module] = max(by_module[module], min(magnitude, MAX_SIBLING_RATIO * usual))
+    return {name: ROUNDING * roots[name] * by_module[names.module_of(name)] for name in values}
+
+
+def _differs(value: Value, alone: Value, start: Value, floor: float) -> bool:
+    of_the_value = OF_THE_VALUE + HALF_EPSILONS.get(alone.blob.dtype, 0)
+    limit = OF_THE_CHANGE * gradients.norm(alone.sketch - start.sketch) + of_the_value * gradients.norm(alone.sketch)
+    return gradients.norm(value.sketch - alone.sketch) > limit + floor

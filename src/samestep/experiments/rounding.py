@@ -1,0 +1,50 @@
+"""Measures how far rounding moves the reference's own gradient, which widens the tolerance."""
+
+from dataclasses import replace
+
+from samestep.analysis import gradients
+from samestep.analysis.evidence import Evidence
+from samestep.analysis.gradients import Gap
+from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
+from samestep.recording.plan import Changes
+
+DOUBTFUL = 10  # a gap within this many tolerances may be rounding, whatever seems to explain it
+SEEDS = (1, 2)
+
+
+def _before_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, bool]:
+    """Says whether it was put off. A large gap is traced first, since a cause that closes it saves these runs."""
+    explanations = lab.explanations(evidence)
+    explained_steps = {finding.step for finding in explanations.findings}
+    # A fit can explain rounding too, so a cause that closes only a marginal gap waits for this measurement.
+    if any(_is_marginal(gap) for gap in evidence.gaps if gap.step in explained_steps):
+        return _measure(evidence, lab), False
+    if all(gap.size > gradients.LARGEST_ROUNDING for gap in explanations.open_gaps):
+        return evidence, bool(explanations.open_gaps)
+    return _measure(evidence, lab), False
+
+
+def _after_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
+    return evidence if lab.explanations(evidence).are_proved else _measure(evidence, lab), None
+
+
+def _measure(evidence: Evidence, lab: Lab) -> Evidence:
+    for seed in SEEDS:
+        steps = compared_steps(evidence, last=evidence.gaps[-1].step)
+        up, down = (Trial("measuring rounding", "reference", Changes(nudge=nudge), steps) for nudge in (seed, -seed))
+        runs = lab.run(evidence, up, then=[down]).recording, lab.run(evidence, down).recording
+        evidence = replace(evidence, comparison=replace(evidence.comparison, nudged=evidence.comparison.nudged + runs))
+        open_gaps = lab.explanations(evidence).open_gaps
+        if len(open_gaps) != 1 or not _is_marginal(open_gaps[0]):
+            break
+    return evidence
+
+
+def _is_marginal(gap: Gap) -> bool:
+    return max(gap.tolerance.excess(gap.observed, gap.expected).values()) <= DOUBTFUL
+
+
+MEASURE_ROUNDING = Experiment(Stage.ROUNDING, lambda evidence: bool(evidence.gaps), _before_the_trace)
+MEASURE_ROUNDING_LATE: Experiment[None] = Experiment(
+    Stage.ROUNDING_AFTER_TRACE, lambda evidence: bool(MEASURE_ROUNDING.result(evidence)), _after_the_trace
+)

@@ -1,0 +1,57 @@
+"""The environment that a run's processes get."""
+
+import os
+import sys
+from pathlib import Path
+
+from samestep.launch.command import search_path
+from samestep.recording.plan import PLAN_VARIABLE, WORLD_VARIABLE, Plan, rank_environment
+
+BOOT = Path(__file__).parent.parent / "probes" / "boot"
+FORCED_ENVIRONMENT = {
+    "PYTHONUNBUFFERED": "1",
+    "PYTORCH_JIT": "0",
+    "TORCH_COMPILE_DISABLE": "1",
+    "NVIDIA_TF32_OVERRIDE": "0",
+    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
+    "NCCL_SOCKET_IFNAME": "lo",
+    "WANDB_MODE": "disabled",
+    "COMET_MODE": "disabled",
+    "COMET_START_ONLINE": "0",
+    "NEPTUNE_MODE": "debug",
+    "CLEARML_OFFLINE_MODE": "1",
+    "SWANLAB_MODE": "disabled",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+}
+# A check started inside a job must not inherit that job's place in a cluster.
+DROPPED_PREFIXES = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "TORCH_DISTRIBUTED_DEBUG", "SAMESTEP_PLAN")
+CORES_PER_THREAD = 4  # several ranks share the machine
+MAX_THREADS = 8  # more gain little on the small batches of a check
+
+
+def inherited() -> dict[str, str]:
+    of_a_rank = rank_environment(0, 1)
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if not name.startswith(DROPPED_PREFIXES) and name not in of_a_rank
+    }
+
+
+def for_run(plan: Plan, folder: Path) -> dict[str, str]:
+    num_threads = min(MAX_THREADS, max(1, (os.cpu_count() or 1) // CORES_PER_THREAD))
+    environment = {
+        **FORCED_ENVIRONMENT,
+        PLAN_VARIABLE: str(folder / "plan.json"),
+        "PATH": search_path(),
+        "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
+        "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/view/mlflow.db",
+        "MASTER_PORT": "29500",  # so that no library goes looking for a free one
+        # The same in every run, since the thread count changes rounding.
+        "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(num_threads)),
+    }
+    if plan.world_size:
+        environment[WORLD_VARIABLE] = str(plan.world_size)
+    if plan.device == "cpu":
+        environment["CUDA_VISIBLE_DEVICES"] = ""
+    return environment

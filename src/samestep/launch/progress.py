@@ -1,0 +1,30 @@
+"""Tells the user how far a run has got, and shows a traceback as soon as it happens."""
+
+from collections.abc import Callable
+
+from samestep.recording.events import Failure, ThreadFailure, Update
+from samestep.recording.plan import Plan
+from samestep.recording.reader import Recording
+
+
+class RunProgress:
+    def __init__(self, title: str, plan: Plan, say: Callable[[str], None]) -> None:
+        self._title = title
+        self._say = say
+        self._shown: set[str] = set()
+        # Other runs either repeat the recording's failure, or fail for a reason of ours that the report explains.
+        self._shows_failures = plan.mode == "record" and not plan.crash_control and plan.precision != "float32"
+
+    def __call__(self, recording: Recording, seconds: float) -> None:
+        num_steps = min((len(rank.of(Update)) for rank in recording.ranks), default=0)
+        where = f"step {num_steps}" if num_steps else "starting"
+        self._say("; ".join([f"{self._title}: {where}, {seconds:.0f} s", *recording.notes("estimate")]))
+        if not self._shows_failures:
+            return
+        tracebacks = [failure.traceback for failure in recording.everywhere(ThreadFailure)]
+        # A peer that dies in a collective only echoes the first failure.
+        tracebacks += [failure.traceback for failure in recording.everywhere(Failure) if not failure.in_collective]
+        for traceback in tracebacks:
+            if traceback not in self._shown:
+                self._shown.add(traceback)
+                self._say(traceback)

@@ -1,0 +1,64 @@
+"""A step that stands alone: all that a replay needs in order to take it without the steps before."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from samestep.recording.events import (
+    Epoch,
+    Fetch,
+    GeneratorState,
+    Moment,
+    OptimizerState,
+    Settings,
+    State,
+    Update,
+    Value,
+)
+from samestep.recording.reader import Process
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    """One step of some ranks' recording. Its tensors and samples lie in the recording's store."""
+
+    ranks: Sequence[Process]
+    step: int
+
+    def weights(self, model: str, moment: Moment) -> list[dict[str, Value]]:
+        """Each rank's parameters and buffers, or nothing if the model was not used then."""
+        found = []
+        for rank in self.ranks:
+            states = [state for state in rank.of(State, self.step) if (state.moment, state.model) == (moment, model)]
+            found += [state.values for state in states[-1:]]
+        return found
+
+    @property
+    def optimizer_state(self) -> list[OptimizerState]:
+        """Each rank's. It is twice the weights, so it is stored only for each optimizer's first recorded step."""
+        found = [state for rank in self.ranks if (state := rank.last(OptimizerState, self.step))]
+        return found if len(found) == len(self.ranks) else []
+
+    @property
+    def settings(self) -> Settings:
+        update = self.ranks[0].last(Update, self.step)
+        return update.settings if update else ()
+
+    @property
+    def generators(self) -> GeneratorState | None:
+        """The first rank's."""
+        return self.ranks[0].last(GeneratorState, self.step)
+
+    def open_pass(self, line: str) -> Epoch | None:
+        """The pass over a loader that a line had begun most recently by this step."""
+        begun = [epoch for epoch in self.ranks[0].of(Epoch) if epoch.step <= self.step and epoch.line == line]
+        return begun[-1] if begun else None
+
+    def samples(self, epoch: Epoch, batches_per_step: int) -> list[list[Fetch]]:
+        """Each rank's batches of a pass, from the first that this step trains on. A loader may fetch ahead."""
+        found = []
+        for rank in self.ranks:
+            fetches = [fetch for fetch in rank.of(Fetch) if fetch.key == epoch.key]
+            num_earlier = sum(fetch.step < self.step for fetch in fetches)
+            num_ahead = max(0, sum(fetch.step == epoch.step for fetch in fetches) - batches_per_step)
+            found.append(fetches[max(0, num_earlier - num_ahead) :])
+        return found
