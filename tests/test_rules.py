@@ -1,6 +1,7 @@
 """Rules on hand-built recordings, and seeded properties of the arithmetic below them."""
 
 import itertools
+import re
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,6 +10,8 @@ import pytest
 
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.joining import join
+from samestep.causes import catalogue
+from samestep.outcomes import in_order, not_checked
 from samestep.recording import reader
 from samestep.recording.events import (
     FORMAT_VERSION,
@@ -28,6 +31,8 @@ from samestep.recording.sketch import BLOCK, sketch
 from samestep.recording.store import describe
 from samestep.recording.writer import Writer
 from samestep.rules import judging
+from samestep.rules.registry import rules
+from samestep.rules.rule import Occasion
 
 SITE = Site("train.py", 7)
 SEEDS = range(12)
@@ -208,3 +213,34 @@ def test_the_sharded_values_of_an_old_recording_become_pieces():
         ]
         assert pieces[0] == pieces[1]
         assert pieces[0][1]["Linear:weight"] == (Piece(whole=(5, 4), start=(3, 0)), True)
+
+
+def test_every_rule_ends_and_only_those_that_passed_are_in_order():
+    ones = np.ones(3000)
+    ranks = Recording(processes=[process(rank, 2, *step(ones, ones, np.full(4, rank))) for rank in range(2)])
+    reference = Recording(processes=[process(0, 1, *step(ones, ones, np.zeros(8), "equal"))])
+    alone, compared = (judging.judge(Evidence.of(ranks, run)).outcomes for run in (None, reference))
+    asked = {cause for cause, rule in rules().items() if Occasion.CHECK in rule.occasions}
+    assert {outcome.cause for outcome in alone} == {outcome.cause for outcome in compared} == asked
+    assert not any("did not conclude" in entry for entry in not_checked([*alone, *compared]))
+    assert in_order(alone) == ("initial weights", "learning rate", "replicas")
+    assert in_order(compared) == ("gradients against one device (within 0)", *in_order(alone), "buffers")
+    statuses = [{outcome.cause: outcome.status.status for outcome in found} for found in (alone, compared)]
+    assert [found["gradient-scale"] for found in statuses] == ["skipped", "passed"]
+
+
+def test_each_rule_is_named_after_its_page_and_has_a_place_of_its_own():
+    found = rules().values()
+    assert {name for name, cause in catalogue().items() if cause.path.parent.parent.name != "logs"} == set(rules())
+    assert {symptom for rule in found for symptom in rule.symptoms} <= set(rules())
+    assert len({rule.priority for rule in found}) == len(found)
+
+
+def test_rules_hold_no_frameworks_wording_and_the_pipeline_no_cause():
+    source = Path(judging.__file__).parent.parent
+    for file in (source / "rules").glob("*.py"):
+        assert not re.search(r"torch|\bnn\.|\btf\.|DDP|Distributed[SD]|Keras|GradScaler|_grad\(", file.read_text()), (
+            file
+        )
+    for file in (source / "pipeline").glob("*.py"):
+        assert not [cause for cause in rules() if f'"{cause}"' in file.read_text().replace('["batch-statistics"]', "")]
