@@ -1,10 +1,13 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test
+.PHONY: demo quick test
 
 demo: $(VENV)/.for-demo
 	$(BIN)/samestep demo
+
+quick: $(VENV)/.for-tests
+	$(BIN)/pytest -q --quick
 
 test: $(VENV)/.for-tests
 	$(BIN)/ruff check .
