@@ -1,9 +1,16 @@
-"""Real launchers and training libraries, each started as its users start it."""
+"""Real launchers and training libraries, each started as its users start it.
+
+The tests that take `unforked` replace nothing: each process is a fresh interpreter, which loads the probes before the
+framework. Every launcher and library has one.
+"""
 
 from pathlib import Path
 
 import pytest
 from scripts import script
+from tensorflow_scripts import loop
+
+from samestep.render.json import from_json
 
 FAULTY = script(backward="optimizer.zero_grad()\n(loss * world).backward()", start='dist.init_process_group("nccl")')
 SPAWNED = """
@@ -87,54 +94,103 @@ stop = lightning.pytorch.callbacks.EarlyStopping("loss")
 trainer = lightning.Trainer(accelerator="gpu", devices=2, max_epochs=3, precision="16-mixed", callbacks=stop)
 trainer.fit(Model(), *loaders)
 """
+FABRIC = """
+import torch
+from lightning.fabric import Fabric
+fabric = Fabric(accelerator="cuda", devices=2)
+fabric.launch()
+fabric.seed_everything(0)
+model = torch.nn.Linear(3, 1)
+model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters()))
+for x in fabric.setup_dataloaders(torch.utils.data.DataLoader(torch.randn(200, 3), 4, shuffle=True)):
+    optimizer.zero_grad()
+    fabric.backward(model(x).square().mean())
+    optimizer.step()
+"""
 
 
-@pytest.mark.parametrize(
-    ("command", "num_ranks"),
-    [
-        ("torchrun --nproc-per-node 3 train.py", 3),
-        ("python -m torch.distributed.launch --nproc_per_node=gpu train.py", 2),
-        ("sh run.sh", 2),
-    ],
-)
-def test_launchers(check, command, num_ranks):
+@pytest.fixture
+def unforked(cli):
+    """Checks a script's text through the command line, and reads the JSON report."""
+
+    def run(text, command, *options):
+        Path("train.py").write_text(text)
+        done = cli("check", "--device", "cpu", "--json", "report.json", *options, *command.split())
+        assert Path("report.json").exists(), done.stderr
+        report = from_json(Path("report.json").read_text())
+        assert done.returncode == report.exit_code
+        return report
+
+    return run
+
+
+def assert_clean(report, steps=12):
+    assert (report.verdict, report.findings) == ("same", ()), report.reason + report.script_output
+    assert report.steps_compared >= steps
+
+
+def test_a_bare_script_with_a_compiled_model(unforked):
+    assert_clean(unforked(script(wrap="model = torch.compile(DDP(net))"), "train.py"))
+
+
+def test_torchrun(unforked):
+    report = unforked(FAULTY, "torchrun --nproc-per-node 3 train.py")
+    assert [finding.cause for finding in report.findings] == ["gradient-scale"], report.script_output
+    assert (report.verdict, "is 3 times" in report.findings[0].message) == ("different", True)
+
+
+@pytest.mark.parametrize("command", ["python -m torch.distributed.launch --nproc_per_node=gpu train.py", "sh run.sh"])
+def test_other_ways_to_start_torchrun(unforked, command):
     Path("package").mkdir()
     Path("package/__main__.py").write_text(FAULTY)
     Path("run.sh").write_text("PYTHONPATH=. torchrun --nnodes 2 --rdzv-endpoint 127.0.0.1:1 -m package")
-    report = check(FAULTY, command)
+    report = unforked(FAULTY, command)
     assert [finding.cause for finding in report.findings] == ["gradient-scale"], report.script_output
-    assert f"is {num_ranks} times" in report.findings[0].message
+    assert "is 2 times" in report.findings[0].message
 
 
-@pytest.mark.slow
-def test_spawn_with_a_hard_coded_world_size(check):
-    report = check(SPAWNED, "python train.py")
-    assert report.verdict == "same", report.script_output
+def test_spawn_with_a_hard_coded_world_size(unforked):
+    report = unforked(SPAWNED, "python train.py")
+    assert_clean(report, steps=4)
     assert "world_size went from 2 to 1 in the reference" in report.altered
 
 
-@pytest.mark.parametrize(("layer", "causes"), [("Dropout(0.2)", []), ("BatchNorm1d(8)", ["batch-statistics"])])
-def test_data_parallel(check, layer, causes):
-    report = check(DATA_PARALLEL.format(layer), "python train.py", n=3)
-    assert [f.cause for f in report.errors] == causes
-    assert report.verdict == ("different" if causes else "same")
+def test_fsdp2(unforked):
+    wrap = "from torch.distributed.fsdp import fully_shard\nfully_shard(net[0])\nmodel = fully_shard(net)"
+    assert_clean(unforked(script(wrap=wrap), "train.py"))
 
 
-def test_accelerate_launch(check):
-    report = check(ACCELERATE, "accelerate launch --multi_gpu --num_processes 2 --main_process_port 0 train.py")
-    assert (report.verdict, report.findings) == ("same", ()), report.script_output
+def test_mirrored_strategy(unforked):
+    assert_clean(unforked(loop(), "python train.py", "-n", "2", "--steps", "4"), steps=4)
 
 
-def test_the_trainer_gets_its_own_switch_as_the_fix(check):
-    finding = check(TRAINER).findings[0]
+def test_data_parallel(unforked):
+    assert_clean(unforked(DATA_PARALLEL.format("Dropout(0.2)"), "python train.py", "-n", "3"), steps=5)
+
+
+def test_data_parallel_with_batch_norm(check):
+    report = check(DATA_PARALLEL.format("BatchNorm1d(8)"), "python train.py", n=3)
+    assert (report.verdict, [f.cause for f in report.errors]) == ("different", ["batch-statistics"])
+
+
+def test_accelerate_launch(unforked):
+    assert_clean(unforked(ACCELERATE, "accelerate launch --multi_gpu --num_processes 2 --main_process_port 0 train.py"))
+
+
+def test_the_trainer_gets_its_own_switch_as_the_fix(unforked):
+    finding = unforked(TRAINER, "train.py").findings[0]
     assert (finding.cause, finding.confirmed) == ("loss-weighting", True)
     assert finding.fix.new == ("    average_tokens_across_devices=True,",)
     assert not Path("out").exists()
 
 
-def test_lightning(check):
-    report = check(LIGHTNING, "python train.py")
-    assert (report.verdict, report.findings) == ("same", ()), report.script_output
+def test_fabric(unforked):
+    assert_clean(unforked(FABRIC, "python train.py"))
+
+
+def test_lightning(unforked):
+    report = unforked(LIGHTNING, "python train.py")
+    assert_clean(report)
     # EarlyStopping found its figure though the epoch was shortened, so nothing was recorded twice.
     assert sorted(run.name for run in Path(report.folder).iterdir()) == ["1-record", "2-reference"]
 
