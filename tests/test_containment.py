@@ -56,11 +56,14 @@ def test_the_overlay_works_without_privileges(overlay, files, workspace):
     drop = ["setpriv", "--bounding-set=-sys_admin"] if os.getuid() == 0 else []
     if subprocess.run([*drop, "unshare", "-U", "true"]).returncode:
         pytest.skip("user namespaces are off")
-    (workspace / "train.py").write_text("open('notes.txt', 'w').write('ours'); exit(open('notes.txt').read())")
+    # The words are joined as it runs, so a traceback that quotes the line cannot pass for them.
+    (workspace / "train.py").write_text(
+        "open('notes.txt', 'w').write('written in' + ' place'); exit(open('notes.txt').read())"
+    )
     done = subprocess.run(
         [*drop, sys.executable, "-m", "samestep", "check", "train.py"], capture_output=True, text=True
     )
-    assert "ours" in done.stdout and "private overlay" in done.stdout
+    assert "written in place" in done.stdout and "private overlay" in done.stdout
 
 
 def test_the_fallback_runs_in_a_copy(check, files, monkeypatch):
@@ -72,15 +75,24 @@ def test_the_fallback_runs_in_a_copy(check, files, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    "write", ["open({!r}, 'w')", "os.remove({!r})", "os.rename({!r}, 'mine')", "torch.save(1, {!r})"]
+    ("write", "refusal"),
+    [
+        ("open({!r}, 'w')", "samestep refused a write"),
+        ("os.remove({!r})", "samestep refused a write"),
+        ("os.rename({!r}, 'mine')", "samestep refused a write"),
+        pytest.param(
+            "torch.save(1, {!r})",
+            "Permission denied",
+            marks=pytest.mark.skipif(not workcopy.landlock_version(), reason="only Landlock can refuse native code"),
+        ),
+    ],
 )
-def test_the_fallback_refuses_writes_elsewhere(check, files, monkeypatch, workspace, write):
-    if "torch" in write and not workcopy.landlock_version():
-        pytest.skip("only Landlock can refuse native code")
+def test_the_fallback_refuses_writes_elsewhere(check, files, monkeypatch, workspace, write, refusal):
     monkeypatch.setenv("SAMESTEP_NO_OVERLAY", "1")
     report = check(script(before=write.format(str(workspace.parent / "outside.txt"))))
     assert report.verdict == "inconclusive"
-    assert "refused a write" in report.script_output or "torch" in write
+    assert "crashed before step 1" in report.reason
+    assert refusal in report.script_output
 
 
 def test_the_fallback_links_large_files_and_copies_small_ones(workspace, monkeypatch):

@@ -294,12 +294,15 @@ def test_a_nan_that_all_ranks_skip_hides_no_later_fault(check):
 
 def test_an_allowed_cause_that_parts_the_ranks_is_never_the_same(check):
     report = check(script(**FAULTS["hyperparameter-differs/scheduler on one rank"]), allow=["hyperparameter-differs"])
-    assert report.verdict != "same"
+    assert (report.verdict, report.reason) == ("different", ""), report.script_output
+    assert [(f.cause, f.severity, f.step) for f in report.findings if f.allowed] == [
+        ("hyperparameter-differs", "note", 7)
+    ]
 
 
 def test_two_runs_on_one_device_are_never_the_same(check):
     report = check(TOWERS.format(**SOUND_TOWERS), "python train.py 1", single="python train.py 1")
-    assert "nothing to compare" in report.reason
+    assert (report.verdict, "nothing to compare" in report.reason) == ("inconclusive", True)
 
 
 def test_a_fault_that_starts_late_needs_from_step(check):

@@ -18,6 +18,7 @@ import samestep
 from samestep.launch.processes import is_alive
 from samestep.probes.room import disk_needed
 
+# The script's parts, words of the reason, and words of the script's output if it has any to show.
 INCONCLUSIVE = {
     "a crash": (
         dict(epoch_end="if rank == 1:\n    {}['missing']"),
@@ -25,29 +26,33 @@ INCONCLUSIVE = {
         "KeyError: 'missing'",
     ),
     "an exit with an error": (dict(epoch_end="sys.exit('no more disk')"), "exited with status 1", "no more disk"),
-    "a killed rank": (dict(epoch_end="if rank == 1:\n    os.kill(os.getpid(), 9)"), "rank 1 was killed by SIGKILL", ""),
-    "no step": (dict(step=""), "never stepped an optimizer", ""),
-    "zero gradients": (dict(loss="loss = model(x).sum() * 0"), "every gradient was zero", ""),
+    "a killed rank": (
+        dict(epoch_end="if rank == 1:\n    os.kill(os.getpid(), 9)"),
+        "rank 1 was killed by SIGKILL",
+        None,
+    ),
+    "no step": (dict(step=""), "never stepped an optimizer", None),
+    "zero gradients": (dict(loss="loss = model(x).sum() * 0"), "every gradient was zero", None),
     "a replay that fails": (dict(before="assert world > 1, 'two or more'"), "the 1-rank run failed", "two or more"),
     "a model that the ranks split": (
         dict(net="net = nn.Linear(10, 8 // world)", wrap="model = net"),
         "checks data parallelism only",
-        "",
+        None,
     ),
     "tensor parallelism": (
         dict(before="from torch.distributed.tensor.parallel import parallelize_module\nparallelize_module(net)"),
         "tensor parallelism splits the model",
-        "",
+        None,
     ),
     "a custom kernel": (dict(before="raise OSError('libcuda.so.1: not found')"), "cannot be emulated", "libcuda"),
     "a divisor that we cannot raise": (
         dict(loss='loss = F.cross_entropy(model(x), y, reduction="sum") / 8'),
         "divides by a batch size",
-        "",
+        None,
     ),
     "a full disk": (
         dict(epoch_end="import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"),
-        "",
+        "failed before step 7",
         "File too large",
     ),
 }
@@ -59,12 +64,14 @@ def test_it_is_inconclusive_and_says_why(check, name):
     report = check(script(**parts))
     assert (report.verdict, report.exit_code) == ("inconclusive", 3)
     assert reason in report.reason
-    assert output in report.script_output
+    if output is not None:
+        assert output in report.script_output
 
 
 def test_a_script_on_one_device_is_never_the_same(check):
     start = 'dist.init_process_group("gloo", rank=0, world_size=1)'
-    assert "nothing to compare" in check(script(start=start), "python train.py").reason
+    report = check(script(start=start), "python train.py")
+    assert (report.verdict, "nothing to compare" in report.reason) == ("inconclusive", True)
 
 
 def test_replica_findings_stand_when_only_the_replay_fails(check):
