@@ -5,11 +5,11 @@ from pathlib import Path
 
 import pytest
 from scripts import script
+from test_faults import FAULTS
 
 from samestep.causes import catalogue
 from samestep.cli.main import build_parser
 from samestep.render.terminal import finding_as_text
-from samestep.rules.registry import rules
 from samestep.testing import assert_same
 
 ROOT = Path(__file__).parent.parent
@@ -80,10 +80,11 @@ def test_our_own_reports_an_empty_file_and_stdout_are_written(cli):
 def test_a_bad_project_setting_is_named(cli, workspace):
     (workspace / "train.py").touch()
     (workspace / "pyproject.toml").write_bytes(b'\xef\xbb\xbf[tool.samestep]\r\nallowed = ["x"]\r\n')
-    assert "takes two lists" in cli("check", "train.py").stderr
+    done = cli("check", "train.py")
+    assert (done.returncode, "takes two lists" in done.stderr) == (2, True)
 
 
-@pytest.mark.parametrize("cause", sorted({*rules(), *catalogue()}))
+@pytest.mark.parametrize("cause", sorted({*catalogue(), *(name.partition("/")[0] for name in FAULTS)}))
 def test_each_cause_has_its_page(cause):
     headings = re.findall(r"^## (.*)", catalogue()[cause].page, re.M)
     assert catalogue()[cause].page.startswith(f"# {cause}\n")
@@ -105,8 +106,12 @@ def test_the_docs_name_every_option():
 
 
 def test_the_parent_process_never_imports_a_framework():
-    code = "import sys, samestep.cli.main, samestep.rules.registry as r; r._rules(); sys.exit('torch' in sys.modules)"
-    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+    Path("train.py").write_text(script(backward="optimizer.zero_grad()\n(loss * world).backward()"))
+    code = "import sys, samestep.cli.main as m; print(m.main(sys.argv[1:]), {'torch', 'tensorflow'} & set(sys.modules))"
+    words = ["check", "--device", "cpu", "--steps", "2", "train.py"]
+    done = subprocess.run([sys.executable, "-c", code, *words], capture_output=True, text=True)
+    assert "error[gradient-scale]" in done.stdout, done.stdout + done.stderr
+    assert done.stdout.splitlines()[-1] == "1 set()"
 
 
 def test_the_tutorial_goes_from_its_nan_to_the_same_step(check):
@@ -129,6 +134,7 @@ def test_the_wheel_runs_the_demo_outside_the_checkout(workspace):
     subprocess.run([*pip, "wheel", "--no-deps", "--no-build-isolation", "-w", "dist", ROOT], check=True)
     subprocess.run([*pip, "install", "--no-deps", "--target", "site", *Path("dist").iterdir()], check=True)
     assert Path("site/samestep.pth").exists()
+    assert Path("site/samestep/py.typed").exists()
     code = "import sys, samestep.cli.main as m; assert 'site' in m.__file__.split('/'); sys.exit(m.main(['demo']))"
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTHONPATH", str(workspace / "site"))
