@@ -15,9 +15,11 @@ SCHEDULERS = ["ExponentialLR(optimizer, 0.95)", "CosineAnnealingLR(optimizer, 3 
 
 @dataclass(frozen=True)
 class Mutant:
+    seed: int
     text: str
     num_ranks: int
     cause: str | None
+    batch: str  # each rank's batch size, as the script writes it
 
 
 def _model(rng, cause):
@@ -130,4 +132,4 @@ def mutant(seed, faulty):
         step="\n".join(step),
         epoch_end=plant("collective-mismatch", "if rank == 1:\n    dist.all_reduce(loss.detach())", ""),
     )
-    return Mutant(text, num_ranks, cause)
+    return Mutant(seed, text, num_ranks, cause, batch)

@@ -1,0 +1,58 @@
+"""Tests a mutant's label without samestep: plain runs on its N ranks and on one, compared in their final weights."""
+
+import multiprocessing
+
+import numpy as np
+from ranks import run_ranks
+
+# Shared noise and a repeated order are faults that one rank has too, and a mismatch of collectives never finishes.
+NOT_IN_WEIGHTS = ("rng-shared", "data-order-repeats", "collective-mismatch")
+# The runs are in float64. Adam magnifies its rounding to about 1e-11 where a gradient is zero in exact arithmetic.
+ROUNDING = 1e-9
+# A plain run cannot give one rank the draws of several, so they go. torch's own SyncBatchNorm needs a GPU.
+REWRITES = {
+    'dist.init_process_group("gloo")': "",
+    "Dropout(0.2)": "Dropout(0)",
+    "batch_first=True": "dropout=0, batch_first=True",
+    "torch.randn_like(x)": "x.sin()",
+    ".float()": ".double()",
+    "nn.SyncBatchNorm": "GlobalNorm",
+}
+PRELUDE = """
+import torch
+from torch.distributed.nn.functional import all_reduce
+
+class GlobalNorm(torch.nn.LayerNorm):
+    def forward(self, x):
+        count = all_reduce(torch.tensor(len(x)))
+        centred = x - all_reduce(x.sum(0)) / count
+        return centred / (all_reduce(centred.square().sum(0)) / count + self.eps).sqrt() * self.weight + self.bias
+
+torch.set_default_dtype(torch.float64)
+"""
+
+
+def _final_weights(text):
+    import torch.distributed as dist
+
+    multiprocessing.set_start_method("fork", force=True)  # for the loader's workers, as in a fresh interpreter
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    names = {}
+    exec(text, names)
+    return np.concatenate([weight.detach().numpy().ravel() for weight in names["net"].parameters()])
+
+
+def distance_from_one_rank(planted):
+    """How far the furthest rank's final weights lie from those of one rank with the same global batch, relatively."""
+    text = planted.text
+    for old, new in REWRITES.items():
+        text = text.replace(old, new)
+    whole_batch = planted.batch if "world" in planted.batch else f"{planted.batch} * {planted.num_ranks}"
+    alone = text.replace(f"DataLoader(dataset, {planted.batch},", f"DataLoader(dataset, {whole_batch},")
+    (reference,) = run_ranks(1, _final_weights, PRELUDE + alone)
+    assert np.isfinite(reference).all(), "the run on one rank went NaN"
+    ranks = np.stack(run_ranks(planted.num_ranks, _final_weights, PRELUDE + text))
+    if not np.isfinite(ranks).all():
+        return np.inf
+    return np.linalg.norm(ranks - reference, axis=1).max() / np.linalg.norm(reference)
