@@ -52,7 +52,7 @@ INCONCLUSIVE = {
     ),
     "a full disk": (
         dict(epoch_end="import resource\nresource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))"),
-        "failed before step 7",
+        "failed before step 7, since there was no room",
         "File too large",
     ),
 }

@@ -1,5 +1,6 @@
 """Finds out whose a crash is, before the script is blamed for it."""
 
+import errno
 import re
 from dataclasses import dataclass
 
@@ -10,6 +11,7 @@ from samestep.recording.reader import Recording
 
 NEEDS_A_GPU = re.compile(r"CUDA|[Tt]riton|libcuda|nvcc|NVIDIA|flash.attn")
 MENTIONS_A_STAND_IN = re.compile(r"[Gg]loo|\bCPU\b|['\"]cpu['\"]|\bcuda\b|samestep")
+NO_ROOM = re.compile(rf"OSError: \[Errno ({errno.ENOSPC}|{errno.EDQUOT}|{errno.EFBIG})\]")
 # Unobserved, a script is faster. A run that lasts this much longer than the one that crashed has got past that point.
 PATIENCE_FACTOR = 2
 PATIENCE_SECONDS = 20
@@ -47,6 +49,11 @@ def attribute(run: Run, runs: Runs, source: Recording | None = None) -> Trouble:
 
 
 def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
+    if NO_ROOM.search(last_line(run)):
+        return (
+            f"the run failed before step {step}, since there was no room for samestep's recording. "
+            "Lower --steps, or set TMPDIR to a larger disk"
+        )
     if run.recording.everywhere(Skip):
         return (
             f"the run failed before step {step}, after samestep had skipped part of an epoch, and a whole epoch takes "

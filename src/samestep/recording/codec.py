@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from samestep.recording import events, migrations
+from samestep.recording import events
 
 TYPES = {name: value for name, value in vars(events).items() if dataclasses.is_dataclass(value)}
 
@@ -49,6 +49,6 @@ def decode(line: bytes, read: Callable[[int, int], bytes]) -> events.Event:
         if kind == "map":
             return {key: frozen(item) for key, item in fields["items"]}
         build: Any = TYPES[kind]
-        return build(**{name: frozen(item) for name, item in migrations.upgrade_fields(kind, fields).items()})
+        return build(**{name: frozen(item) for name, item in fields.items()})
 
     return json.loads(line, object_hook=revive)

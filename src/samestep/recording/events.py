@@ -70,14 +70,15 @@ class Value:
     blob: Blob
     sketch: np.ndarray
     kind: Kind
-    piece: Piece | None = None  # None if the rank holds all of it
+    sharded: bool = False  # whether it has a piece
     written_at: Site | None = None
     written_outside: bool = False  # last written outside any model's forward pass
+    piece: Piece | None = None  # None if the rank holds all of it
     norm_only: bool = False  # the sketch holds just the norm, so only the digests can tell copies apart
 
-    @property
-    def sharded(self) -> bool:
-        return self.piece is not None
+    def __post_init__(self) -> None:
+        if self.piece:
+            object.__setattr__(self, "sharded", True)
 
     @property
     def whole_shape(self) -> tuple[int, ...]:

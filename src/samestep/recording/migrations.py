@@ -1,22 +1,12 @@
 """Brings the events of an older format up to the current one.
 
-Formats 1 and 2 marked a value as `sharded`, which always meant that the ranks held its rows in turn. Format 3 gives
-the `piece` instead.
+Formats 1 and 2 marked a value as `sharded`, which always meant that the ranks held its rows in turn. Format 3 adds
+the `piece`.
 """
 
 from dataclasses import replace
-from typing import Any
 
 from samestep.recording.events import Event, Piece, State, Update, Value
-
-_UNPLACED = Piece((), ())
-
-
-def upgrade_fields(kind: str, fields: dict[str, Any]) -> dict[str, Any]:
-    """One rank's file does not say where its rows lie, so `place_rows` finishes this."""
-    if kind == "Value" and fields.pop("sharded", False):
-        fields["piece"] = _UNPLACED
-    return fields
 
 
 def place_rows(by_rank: list[list[Event]]) -> list[list[Event]]:
@@ -25,7 +15,7 @@ def place_rows(by_rank: list[list[Event]]) -> list[list[Event]]:
     ]
 
     def placed(rank: int, name: str, value: Value) -> Value:
-        if value.piece != _UNPLACED:
+        if not value.sharded:
             return value
         rows = [known[name][0] if name in known else 0 for known in shapes]
         other_axes = value.blob.shape[1:]

@@ -24,6 +24,7 @@ from samestep.recording.events import (
 )
 from samestep.recording.reader import Process
 from samestep.rules.phrases import (
+    factor_text,
     gap_note,
     proof,
     some,
@@ -52,7 +53,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     factor = fit.common_factor(gap) or fit.factor_beside_a_term(gap)
     if factor is None or not factors.belongs_to_the_ranks(evidence, gap, factor.value):
         return None
-    remedy = proof(f"dividing by {factor.value:.4g}", gap.size, gap.size_after(factor.corrected))
+    remedy = proof(f"dividing by {factor_text(factor.value)}", gap.size, gap.size_after(factor.corrected))
     return _finding(evidence, gap, factor.value, remedy)
 
 
@@ -173,7 +174,7 @@ def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Findin
     notes = (gap_note(gap), remedy)
     return Finding(
         RULE.cause,
-        f"{subject} is {factor:.4g} times what one device gets from the same samples",
+        f"{subject} is {factor_text(factor)} times what one device gets from the same samples",
         step=gap.step,
         ranks=evidence.all_ranks,
         subjects=subjects(gap.names),

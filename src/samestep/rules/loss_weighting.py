@@ -8,7 +8,7 @@ from samestep.analysis.gradients import Gap
 from samestep.experiments import factors, tracing
 from samestep.findings import Finding, Place, at
 from samestep.recording.events import Op, Setting
-from samestep.rules.phrases import gap_note, per_shard, proof, proofs, subjects
+from samestep.rules.phrases import factor_text, gap_note, per_shard, proof, proofs, subjects
 from samestep.rules.rule import GRADIENTS, Rule
 
 NO_WEIGHT = 1e-12  # keeps a part that one device ignores from being divided by
@@ -41,13 +41,13 @@ def _from_the_fit(evidence: Evidence, gap: Gap, weighting: fit.Weighting, used: 
             return None
         message = (
             f"each {word} divides by a figure of its own shard, "
-            f"so a sample counts {shares[0]:.3g} times as much as on one device"
+            f"so a sample counts {factor_text(shares[0], digits=3)} times as much as on one device"
         )
     elif heavy == light:
         message = f"the {word}s' losses are averaged equally, though they cover unequal counts"
     else:
-        ratio = shares.max() / shares.min()
-        message = f"a sample on {word} {heavy} counts {ratio:.3g} times as much as one on {word} {light}"
+        ratio = factor_text(shares.max() / shares.min(), digits=3)
+        message = f"a sample on {word} {heavy} counts {ratio} times as much as one on {word} {light}"
     split = ":".join(f"{share:.3g}" for share in weighting.right / weighting.right.sum())
     remedy = proof(f"weighting the parts {split}", gap.size, gap.size_after(weighting.corrected))
     return _finding(evidence, gap, message, _reductions(evidence, gap.step), (remedy,))

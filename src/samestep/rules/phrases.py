@@ -20,6 +20,11 @@ def percent(share: float) -> str:
     return f"{two_digits:.8f}".rstrip("0").rstrip(".") + "%"
 
 
+def factor_text(factor: float, digits: int = 4) -> str:
+    """With more digits if it would read as 1."""
+    return f"{factor:.{digits}g}" if f"{factor:.{digits}g}" != "1" else f"{factor:.7g}"
+
+
 def rank_list(ranks: Iterable[int]) -> str:
     numbers = [str(rank) for rank in ranks]
     return f"rank {numbers[0]}" if len(numbers) == 1 else f"ranks {', '.join(numbers[:-1])} and {numbers[-1]}"
