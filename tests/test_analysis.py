@@ -22,7 +22,9 @@ from samestep.recording.store import describe
 
 def rows(whole, start, end):
     part, piece = whole[start:end], Piece(whole.shape, (start, 0))
-    return Value(describe(part), sketch(part, offset=start * whole.shape[1], whole_size=whole.size), "parameter", piece)
+    return Value(
+        describe(part), sketch(part, offset=start * whole.shape[1], whole_size=whole.size), "parameter", piece=piece
+    )
 
 
 def whole(array, kind="parameter"):
