@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import samestep
+from samestep.logs import rules
 from samestep.logs.reading import bulk, files
 from samestep.render.html import as_html
 from samestep.render.terminal import as_text
@@ -293,3 +294,54 @@ def test_the_command_writes_its_reports_and_never_over_a_log(cli):
     assert json.loads(Path("report.json").read_text())["findings"][0]["subjects"] == ["train_loss"]
     assert cli("compare", "--json", "bad.log", *logs).returncode == 2
     assert Path("bad.log").read_text().startswith("2026")
+
+
+def statuses(report):
+    return {rule.cause: rule.status for rule in report.rules}
+
+
+def test_every_rule_says_how_it_ended():
+    report = compare(run(0), run(1, bad_from=180))
+    assert statuses(report) == {
+        "rate-differs": "passed",
+        "loss-explodes": "passed",
+        "run-diverges": "failed",
+        "gradient-outlier": "skipped",
+        "loss-spike": "passed",
+        "non-finite": "passed",
+    }
+    assert report.checked == ("lr",)
+    assert report.not_checked[0] == "each tower's gradient norm (not logged)"
+
+
+def test_a_column_that_a_rule_gave_up_on_is_not_in_order():
+    report = compare(changed(run(0, 6), "lr", lambda row: 0.0), run(1, 6))
+    assert (report.verdict, report.checked) == ("same", ())
+    assert {"lr (too few values)", "train_loss (too few values to look for spikes)"} <= set(report.not_checked)
+
+
+def test_a_second_rate_that_differs_is_not_in_order():
+    good = changed(run(0), "head_lr", lambda row: row["lr"])
+    bad = changed(changed(run(1), "lr", lambda row: 8 * row["lr"]), "head_lr", lambda row: row["lr"])
+    assert compare(good, bad).checked == ("train_loss",)
+
+
+def test_a_wide_log_keeps_the_report_short():
+    report = compare([{**row, **{f"acc of class {n}": 0.5 for n in range(200)}} for row in run(0, 40)])
+    assert max(map(len, [*report.not_checked, *(rule.reason for rule in report.rules)])) < 200
+
+
+def test_a_new_rule_is_one_file_and_needs_a_page(monkeypatch, workspace):
+    def add_rule(module, cause):
+        source = (
+            "from samestep import causes\nfrom samestep.logs.rule import LogRule\n"
+            f"RULE = LogRule(causes.named({cause!r}), 'the order', lambda logs: [], precedence=0)\n"
+        )
+        write(f"{module}/{module}.py", source)
+        monkeypatch.setattr(rules, "__path__", [*rules.__path__, str(workspace / module)])
+
+    add_rule("silent", "data-duplicated")
+    assert statuses(compare(run(0)))["data-duplicated"] == "skipped"
+    add_rule("pageless", "no-such-cause")
+    with pytest.raises(samestep.UsageError, match="no cause called 'no-such-cause'"):
+        compare(run(0))

@@ -2,17 +2,29 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from samestep.errors import UsageError
+from samestep.logs.aligned import Logs
 from samestep.logs.names import identity, is_evaluation, role
 from samestep.logs.reading.table import Column
-from samestep.logs.runs import Run, Runs, Series
+from samestep.logs.series import Log, Series
 
 AXES = ("samples", "epoch", "step")
 ORDER = "record"  # the axis of logs that have no clock
 MAX_SKEW = 3  # ranks that share a log may be this many records apart; to go further back is to resume
+CLOCK_SAMPLES = 1000  # values that are enough to tell a clock from a constant
+MAX_FALLING_SHARE = 0.1  # a count of samples that falls more often than this is a batch's size, not a total
+RESTART_SHARE = 0.5  # steps that fall at more than this share of the epochs' turns count within each epoch
+EPOCH_TOLERANCE = 0.02  # epochs this close in length are taken to have equally many steps
+MAX_GAP_FACTOR = 2  # NaNs that stand for empty cells come in regular gaps, none over this many times the median
+REPEATED_EPOCH_SHARE = 0.4  # with this share of records repeating an epoch, they are its steps and not duplicates
+
+
+def is_metric(column: str) -> bool:
+    return role(column) not in (*AXES, "rank", "ignored")
 
 
 class Clocks:
@@ -22,20 +34,24 @@ class Clocks:
         self._columns: dict[str, Column] = {}
         for name, column in sorted(columns.items(), key=lambda item: (item[1].rows.size, np.ptp(item[1].values))):
             finite = np.isfinite(column.values)
-            if role(name) in (*AXES, "rank") and np.unique(column.values[finite][:: 1 + finite.size // 1000]).size > 1:
+            sampled = column.values[finite][:: 1 + finite.size // CLOCK_SAMPLES]
+            if role(name) in (*AXES, "rank") and np.unique(sampled).size > 1:
                 self._columns[role(name)] = column.where(finite)
         self.steps_per_epoch: float | None = None
-        if "samples" in self._columns and np.mean(np.diff(self._columns["samples"].values) < 0) > 0.1:
-            del self._columns["samples"]  # those of one batch
-        if "step" in self._columns and "epoch" in self._columns:
+        if self.has("samples") and np.mean(np.diff(self._columns["samples"].values) < 0) > MAX_FALLING_SHARE:
+            del self._columns["samples"]
+        if self.has("step") and self.has("epoch"):
             self._relate_steps_to_epochs()
 
     def _relate_steps_to_epochs(self) -> None:
         step = self._columns["step"]
-        epochs, steps = self.at("epoch", step.rows), step.values
+        steps = step.values
+        epochs = self.at("epoch", step.rows)
         turns = np.flatnonzero(np.diff(epochs) > 0)
-        if turns.size and np.mean(steps[turns + 1] < steps[turns]) > 0.5:  # they start again in each epoch
-            length = steps.max() + (0 if steps.min() else np.diff(np.unique(steps)).min())
+        if turns.size and np.mean(steps[turns + 1] < steps[turns]) > RESTART_SHARE:
+            length = steps.max()
+            if steps.min() == 0:
+                length += np.diff(np.unique(steps)).min()
             steps = steps + (epochs - epochs.min()) * length
             self._columns["step"] = Column(step.rows, steps)
         if turns.size > 1 and (span := epochs[turns[-1]] - epochs[turns[0]]) > 0:
@@ -45,6 +61,10 @@ class Clocks:
 
     def has(self, clock: str) -> bool:
         return clock in self._columns
+
+    @property
+    def axes(self) -> list[str]:
+        return [axis for axis in AXES if self.has(axis)]
 
     def at(self, clock: str, rows: np.ndarray) -> np.ndarray:
         """A row with no count of its own has the one before it."""
@@ -65,52 +85,71 @@ class Clocks:
 
 def choose_axis(logs: dict[str, Clocks], wanted: str | None) -> str:
     common = [axis for axis in AXES if all(clocks.has(axis) for clocks in logs.values())]
-    paces = [clocks.steps_per_epoch or math.nan for clocks in logs.values()]
-    if wanted in common or (common and not wanted):
-        in_step = "step" in common and (len(logs) == 1 or all(math.isclose(p, paces[0], rel_tol=0.02) for p in paces))
-        return wanted or ("step" if in_step else common[0])
-    have = {name: [axis for axis in AXES if clocks.has(axis)] for name, clocks in logs.items()}
-    if wanted or any(have.values()):
-        listed = "; ".join(f"{name} counts {' and '.join(axes) or 'nothing'}" for name, axes in have.items())
-        raise UsageError(f"the logs cannot be lined up by {wanted or 'samples, epoch or step'}: {listed}")
+    if wanted and wanted in common:
+        return wanted
+    if common and not wanted:
+        return "step" if "step" in common and _steps_are_alike(list(logs.values())) else common[0]
+    if wanted or any(clocks.axes for clocks in logs.values()):
+        raise UsageError(f"the logs cannot be lined up by {wanted or 'samples, epoch or step'}: {_counted(logs)}")
     return ORDER
 
 
-def align(logs: Sequence[tuple[str, dict[str, Column]]], wanted: str | None = None) -> Runs:
-    clocks = [Clocks(columns) for _, columns in logs]
-    axis = choose_axis({name: own for (name, _), own in zip(logs, clocks)}, wanted)
+def _steps_are_alike(logs: list[Clocks]) -> bool:
+    """Whether an epoch is known to have equally many steps in each log."""
+    first, *others = (clocks.steps_per_epoch or math.nan for clocks in logs)
+    return all(math.isclose(length, first, rel_tol=EPOCH_TOLERANCE) for length in others)
+
+
+def _counted(logs: dict[str, Clocks]) -> str:
+    return "; ".join(f"{name} counts {' and '.join(clocks.axes) or 'nothing'}" for name, clocks in logs.items())
+
+
+def align(tables: Sequence[tuple[str, dict[str, Column]]], wanted: str | None = None) -> Logs:
+    clocks = [Clocks(columns) for _, columns in tables]
+    axis = choose_axis({name: own for (name, _), own in zip(tables, clocks)}, wanted)
     remarks: list[str] = []
-    *good, bad = (_run(name, columns, own, axis, remarks) for (name, columns), own in zip(logs, clocks))
-    return Runs(good, bad, axis, list(dict.fromkeys(remarks)))
+    *good, bad = (_log(name, columns, own, axis, remarks) for (name, columns), own in zip(tables, clocks))
+    return Logs(good, bad, axis, list(dict.fromkeys(remarks)))
 
 
-def _run(name: str, columns: dict[str, Column], clocks: Clocks, axis: str, remarks: list[str]) -> Run:
+def _log(name: str, columns: dict[str, Column], clocks: Clocks, axis: str, remarks: list[str]) -> Log:
     unit = next(filter(clocks.has, ("step", "epoch", "samples")), ORDER)
-    series, by_rank = {}, {}
-    for label in [label for label in columns if role(label) not in (*AXES, "rank", "ignored")]:
+    series = {}
+    by_rank = {}
+    for label in filter(is_metric, columns):
         column = clocks.own_rows(columns[label])
         if _has_nan_for_empty(label, column.values):
             column = column.where(~np.isnan(column.values))
             remarks.append(f"the regular NaNs of {label} were read as empty")
-        ranks = clocks.at("rank", column.rows) if clocks.has("rank") else np.zeros(1)
         parts = {}
-        for rank in np.unique(ranks):
-            own = column.where(ranks == rank) if ranks.size > 1 else column
+        for rank, own in _split_by_rank(column, clocks).items():
             kept = _kept(clocks.at(unit, own.rows), unit)
-            parts[int(rank)] = _series(label, own.where(kept), clocks, axis, unit)
-            remarks += [f"{name} goes back to an earlier {unit}, and the later values were used"] * (not kept.all())
+            parts[rank] = _series(label, own.where(kept), clocks, axis, unit)
+            if not kept.all():
+                remarks.append(f"{name} goes back to an earlier {unit}, and the later values were used")
         series[identity(label)] = _mean(list(parts.values()))
         if len(parts) > 1:
             by_rank[identity(label)] = parts
     last_row = np.array([max(column.rows[-1] for column in columns.values())])
-    return Run(name, series, by_rank, unit, clocks.steps_per_epoch, float(clocks.at(unit, last_row)[0]))
+    return Log(name, series, by_rank, unit, clocks.steps_per_epoch, float(clocks.at(unit, last_row)[0]))
+
+
+def _split_by_rank(column: Column, clocks: Clocks) -> dict[int, Column]:
+    if not clocks.has("rank"):
+        return {0: column}
+    ranks = clocks.at("rank", column.rows)
+    return {int(rank): column.where(ranks == rank) for rank in np.unique(ranks)}
 
 
 def _has_nan_for_empty(name: str, values: np.ndarray) -> bool:
     """An evaluation is logged now and then, and some writers fill the rows between with NaN."""
+    if role(name) in ("loss", "norm", "rate") and not is_evaluation(name):
+        return False
     gaps = np.diff(np.flatnonzero(~np.isnan(values)), prepend=-1, append=values.size)
-    seldom = is_evaluation(name) or role(name) not in ("loss", "norm", "rate")
-    return seldom and gaps.size > 2 and np.median(gaps[:-1]) > 1 and gaps.max() <= 2 * np.median(gaps[:-1])
+    if gaps.size <= 2:  # one value, or none
+        return False
+    usual = np.median(gaps[:-1])
+    return bool(usual > 1 and gaps.max() <= MAX_GAP_FACTOR * usual)
 
 
 def _kept(steps: np.ndarray, unit: str) -> np.ndarray:
@@ -121,15 +160,20 @@ def _kept(steps: np.ndarray, unit: str) -> np.ndarray:
     # A lone record that looks back, as "best so far: epoch 3" does, is a summary.
     summaries = goes_back & (np.append(steps[1:], np.inf) > steps - moves)
     resumes = np.where(goes_back & ~summaries, steps, np.inf)
-    return ~summaries & (steps < np.append(np.minimum.accumulate(resumes[::-1])[::-1][1:], np.inf))
+    earliest_resume_from = np.minimum.accumulate(resumes[::-1])[::-1]
+    earliest_resume_after = np.append(earliest_resume_from[1:], np.inf)
+    return ~summaries & (steps < earliest_resume_after)
 
 
 def _series(name: str, column: Column, clocks: Clocks, axis: str, unit: str) -> Series:
-    x, steps = clocks.at(axis, column.rows), clocks.at(unit, column.rows)
-    series = Series(name, x, column.values, steps).where(np.argsort(steps, kind="stable"))
-    if unit != "epoch" or np.mean(np.diff(series.steps, prepend=-np.inf) == 0) < 0.4:
+    steps = clocks.at(unit, column.rows)
+    series = Series(name, clocks.at(axis, column.rows), column.values, steps).where(np.argsort(steps, kind="stable"))
+    repeated = np.diff(series.steps, prepend=-np.inf) == 0
+    if unit != "epoch" or np.mean(repeated) < REPEATED_EPOCH_SHARE:
         series = _averaged(series, series.steps)
-    return Series(name, _within_epochs(series.x) if axis == "epoch" else series.x, series.y, series.steps)
+    if axis == "epoch":
+        series = replace(series, x=_within_epochs(series.x))
+    return series
 
 
 def _within_epochs(epochs: np.ndarray) -> np.ndarray:
@@ -137,7 +181,9 @@ def _within_epochs(epochs: np.ndarray) -> np.ndarray:
     if (epochs % 1).any():
         return epochs
     _, starts, counts = np.unique(epochs, return_index=True, return_counts=True)
-    lengths = np.append(counts[:-1], max(counts[-1], np.median(counts[:-1]) if counts.size > 1 else 0))
+    lengths = counts.astype(float)
+    if counts.size > 1:  # the last epoch may be unfinished
+        lengths[-1] = max(counts[-1], np.median(counts[:-1]))
     position = np.arange(epochs.size) - np.repeat(starts, counts) + 1
     return np.maximum.accumulate(epochs - 1 + position / np.repeat(lengths, counts))
 

@@ -47,4 +47,6 @@ def is_evaluation(name: str) -> bool:
 def tower(name: str) -> tuple[str, int]:
     """The name without its tower's number, and that number. The first tower often has none."""
     match = _TOWER.search(name)
-    return (_TOWER.sub("", name, 1).strip(" _/.-"), int(match[1] or match[2])) if match else (name, 0)
+    if not match:
+        return name, 0
+    return _TOWER.sub("", name, 1).strip(" _/.-"), int(match[1] or match[2])

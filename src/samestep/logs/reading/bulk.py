@@ -1,5 +1,6 @@
 """Reads many lines at once, where they differ only in their numbers. One line is parsed to learn where those are."""
 
+import itertools
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable
@@ -9,16 +10,19 @@ from samestep.logs.reading.table import Table
 
 Parsed = tuple[tuple[str, ...], Iterable[Any]] | None  # a line's names and cells
 
-MIN_LINES = 32
+MIN_LINES = 32  # with fewer alike, learning their form saves little
 NUMERALS = b"0123456789.+-eE"
 ONLY_NUMERALS = bytes(byte if byte in NUMERALS else ord(" ") for byte in range(256))
 TOKEN = re.compile(r"[-+0-9.eE]+")
 
 
 def read_lines(lines: list[str], parse: Callable[[str], Parsed], table: Table) -> None:
+    if not lines:
+        return
     first_row = table.reserve(len(lines)).start
+    skeletons = "\n".join(lines).encode().translate(None, NUMERALS).split(b"\n")
     alike: dict[bytes, list[int]] = defaultdict(list)
-    for index, skeleton in enumerate("\n".join(lines).encode().translate(None, NUMERALS).split(b"\n") if lines else ()):
+    for index, skeleton in enumerate(skeletons):
         alike[skeleton].append(index)
     for indices in alike.values():
         group = [lines[index] for index in indices]
@@ -30,37 +34,56 @@ def read_lines(lines: list[str], parse: Callable[[str], Parsed], table: Table) -
             table.add_columns(columns, first_row, indices)
 
 
-def _is_text(cell: Any) -> bool:
-    return isinstance(cell, str) and not re.fullmatch(r"(?i)[-+\d.,e %]+|[-+]?(nan|inf(inity)?)", cell)
+def _may_be_number(cell: Any) -> bool:
+    if isinstance(cell, str):
+        return bool(re.fullmatch(r"(?i)[-+\d.,e %]+|[-+]?(nan|inf(inity)?)", cell))
+    return cell is not None and not isinstance(cell, list)
+
+
+def _with_positions(line: str) -> str:
+    """The line with each number replaced by its place among the tokens. Parsing it shows where each value is."""
+    positions = itertools.count()
+
+    def position_of(match: re.Match[str]) -> str:
+        position = next(positions)
+        before = line[match.start() - 1 : match.start()]
+        in_a_name = before.isalnum() or before in ("_", "@", "/") or not any(map(str.isdigit, match[0]))
+        return match[0] if in_a_name else str(position)
+
+    return TOKEN.sub(position_of, line)
+
+
+def _names_vary(names: tuple[str, ...], positions: set[str], first_tokens: list[str], tokens: list[bytes]) -> bool:
+    """Whether a token that is part of a name, as in `loss_1`, is another on some line."""
+    for index, token in enumerate(first_tokens):
+        if str(index) in positions or not any(token in name for name in names):
+            continue
+        on_each_line = tokens[index :: len(first_tokens)]
+        if on_each_line.count(token.encode()) < len(on_each_line):
+            return True
+    return False
 
 
 def _columns(lines: list[str], parse: Callable[[str], Parsed]) -> dict[str, list[float]] | None:
     """None unless every line provably has the first one's names, with a number in each place."""
-    first, text = lines[0], "\n".join(lines)
-    own, tokens = TOKEN.findall(first), text.encode().translate(ONLY_NUMERALS).split()
-    counter = iter(range(len(own)))
-
-    def numbered(match: re.Match[str]) -> str:
-        position, before = next(counter), first[match.start() - 1 : match.start()]
-        in_a_name = before.isalnum() or before in ("_", "@", "/") or not any(map(str.isdigit, match[0]))
-        return match[0] if in_a_name else str(position)
-
-    parsed, probed = parse(first), parse(TOKEN.sub(numbered, first))
-    if not parsed or not probed or parsed[0] != probed[0] or len(tokens) != len(own) * len(lines):
+    first_tokens = TOKEN.findall(lines[0])
+    tokens = "\n".join(lines).encode().translate(ONLY_NUMERALS).split()
+    parsed = parse(lines[0])
+    probed = parse(_with_positions(lines[0]))
+    if not parsed or not probed or len(tokens) != len(first_tokens) * len(lines):
         return None
-    positions = {str(position) for position in probed[1]}
-    for index, token in enumerate(own):
-        in_a_name = str(index) not in positions and any(token in name for name in parsed[0])
-        if in_a_name and tokens[index :: len(own)].count(token.encode()) < len(lines):
-            return None
+    names, cells = parsed
+    probed_names, positions = probed
+    if names != probed_names or _names_vary(names, set(map(str, positions)), first_tokens, tokens):
+        return None
     columns = {}
     try:
-        for name, cell, position in zip(parsed[0], parsed[1], probed[1]):
-            if not name or cell is None or isinstance(cell, list) or _is_text(cell):
+        for name, cell, position in zip(names, cells, positions):
+            if not name or not _may_be_number(cell):
                 continue
-            if float(own[int(position)]) != float(cell):
+            if float(first_tokens[int(position)]) != float(cell):
                 return None
-            columns[name] = list(map(float, tokens[int(position) :: len(own)]))
+            columns[name] = list(map(float, tokens[int(position) :: len(first_tokens)]))
     except (ValueError, TypeError, IndexError, OverflowError):
         return None
     return columns

@@ -11,6 +11,8 @@ from samestep.logs.reading.lines import NUMBER
 from samestep.logs.reading.table import Table
 
 ROWS_AT_ONCE = 256
+MAX_HEAD_CHARACTERS = 100_000  # of a line. The csv module refuses a field that is much longer
+ROWS_BELOW_HEADER = 3  # one of these must hold numbers
 DELIMITERS = "\t;,|"
 STARTS_AS_A_NUMBER = re.compile(rf"\s*({NUMBER})(?![a-zA-Z_])")
 HOLDS_A_VALUE = re.compile(rf"[=:]\s*{NUMBER}|\s{NUMBER}\s+\w+\s+{NUMBER}")
@@ -22,13 +24,17 @@ def _is_header(row: list[str]) -> bool:
     return len(names) > 1 and plain and any(role(name) not in ("other", "ignored") for name in names)
 
 
+def _holds_numbers(row: list[str]) -> bool:
+    return len([cell for cell in row if STARTS_AS_A_NUMBER.match(cell)]) > 1
+
+
 def find_delimiter(head: list[str]) -> str:
     """The one that gives a header with a row of numbers below it, if any does."""
     for delimiter in DELIMITERS:
-        rows = [row for line in head if any(row := next(csv.reader([line[:100_000]], delimiter=delimiter), []))]
+        split = (next(csv.reader([line[:MAX_HEAD_CHARACTERS]], delimiter=delimiter), []) for line in head)
+        rows = [row for row in split if any(row)]
         for index, row in enumerate(rows):
-            below = (other for other in rows[index + 1 : index + 4] if len(other) > 1)
-            if _is_header(row) and any(sum(map(bool, map(STARTS_AS_A_NUMBER.match, other))) > 1 for other in below):
+            if _is_header(row) and any(map(_holds_numbers, rows[index + 1 : index + 1 + ROWS_BELOW_HEADER])):
                 return delimiter
     return ""
 

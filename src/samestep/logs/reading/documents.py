@@ -12,7 +12,7 @@ from samestep.logs.reading.table import Table
 
 BEGINNING = re.compile(r'\s*(\{\s*\n|\[\s*\{|\{.*?"log_history"\s*:\s*\[)')
 SPACE = re.compile(r"\s*")
-CUT_OFF_CHARACTERS = 200
+CUT_OFF_CHARACTERS = 200  # an error this close to the end means that the file was cut off
 RECORDS_AT_ONCE = 256
 CLOCKS = ("step", "epoch")
 
@@ -37,7 +37,8 @@ def read_document(text: str, table: Table) -> None:
             _move(records, table)
         return None
 
-    decoder, position = json.JSONDecoder(object_hook=take), len(text) - len(text.lstrip())
+    decoder = json.JSONDecoder(object_hook=take)
+    position = len(text) - len(text.lstrip())
     try:
         while position < len(text):
             end = decoder.raw_decode(text, position)[1]

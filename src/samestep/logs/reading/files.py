@@ -19,16 +19,21 @@ from samestep.logs.reading.table import Column, Table
 from samestep.logs.reading.tensorboard import is_event_file, read_events
 
 MAX_BYTES = 512_000_000
-LONG_BYTES, MAX_READERS = 10_000_000, 2
+LONG_BYTES = 10_000_000  # a log this long is worth a process of its own
+MAX_READERS = 2
 BLOCK_CHARACTERS = 1 << 20
-HEAD_LINES = 50
+HEAD_LINES = 50  # searched for a CSV header
+HEAD_CHARACTERS = 1000  # searched for a NUL, which text does not have
+RECENT_LINES = 200  # that a last line is held against, to tell whether it was cut off
+MAX_NUMBER_CHARACTERS = 40
 NUMBERS = re.compile(NUMBER)
 LAST_NUMBER = re.compile(r"[-+\d.eE]*$")
 
 
 def read_logs(paths: Sequence[Path]) -> list[dict[str, Column]]:
     """Long ones are read side by side."""
-    if sum(path.is_file() and path.stat().st_size > LONG_BYTES for path in paths) < 2 or sys.platform != "linux":
+    long = [path for path in paths if path.is_file() and path.stat().st_size > LONG_BYTES]
+    if len(long) < 2 or sys.platform != "linux":
         return [read_log(path) for path in paths]
     with multiprocessing.get_context("fork").Pool(
         min(len(paths), MAX_READERS), signal.signal, (signal.SIGTERM, signal.SIG_DFL)
@@ -60,7 +65,7 @@ def _read_text(file: TextIO, table: Table) -> None:
     block = file.read(BLOCK_CHARACTERS)
     if not block.strip():
         raise UsageError("it is empty")
-    if "\0" in block[:1000]:
+    if "\0" in block[:HEAD_CHARACTERS]:
         raise UsageError("it is not UTF-8 text. If it is compressed, a spreadsheet or UTF-16, save it as plain UTF-8")
     if is_document(block):
         read_document(block + file.read(), table)
@@ -76,22 +81,27 @@ def _read_text(file: TextIO, table: Table) -> None:
 
 
 def _whole_lines(block: str, file: TextIO) -> Iterator[list[str]]:
-    size, rest = 0, ""
+    size = 0
+    rest = ""
     recent: list[str] = []
     while block:
-        if (size := size + len(block)) > MAX_BYTES or len(rest) > BLOCK_CHARACTERS:  # a pipe has no size to ask for
+        size += len(block)
+        if size > MAX_BYTES or len(rest) > BLOCK_CHARACTERS:  # a pipe has no size to ask for
             raise UsageError(f"it is longer than {MAX_BYTES / 1e6:.0f} MB, or has a line of over a million characters")
         *lines, rest = COLOUR.sub("", rest + block).replace("\0", "").replace("\ufeff", "").split("\n")
-        recent = (recent + lines)[-200:]
+        recent = (recent + lines)[-RECENT_LINES:]
         block = file.read(BLOCK_CHARACTERS)
-        yield lines if block or _is_cut_off(rest, recent) else [*lines, rest]
+        if not block and not _is_cut_off(rest, recent):
+            lines.append(rest)
+        yield lines
 
 
 def _is_cut_off(last: str, earlier: list[str]) -> bool:
     """Of a last line with no line end: whether no earlier one has its form, or all end in longer numbers."""
 
     def tail(line: str) -> int:
-        return len(match[0]) if (match := LAST_NUMBER.search(line[-40:])) else 0
+        match = LAST_NUMBER.search(line[-MAX_NUMBER_CHARACTERS:])
+        return len(match[0]) if match else 0
 
     form = NUMBERS.sub("0", last)
     alike = [line for line in earlier if NUMBERS.sub("0", line) == form]

@@ -7,7 +7,10 @@ from pathlib import Path
 
 from samestep.errors import UsageError
 
-MAX_DEPTH, MAX_FILES = 4, 20_000
+# These end the search soon in a folder that holds a dataset.
+MAX_DEPTH = 4
+MAX_FILES = 20_000
+MAX_LISTED = 4
 EVENTS = "*tfevents*"
 # The first kind that the folder has is its log.
 KINDS = (
@@ -61,6 +64,8 @@ def _run_of(path: Path) -> Path:
 
 def _only(folder: Path, found: list[Path]) -> Path:
     if len(found) > 1:
-        names = ", ".join(os.path.relpath(path, folder) for path in found[:4]) + ", ..." * (len(found) > 4)
+        names = ", ".join(os.path.relpath(path, folder) for path in found[:MAX_LISTED])
+        if len(found) > MAX_LISTED:
+            names += ", ..."
         raise UsageError(f"it holds {len(found)} logs ({names}). Name one of them")
     return found[0]

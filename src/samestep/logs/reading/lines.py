@@ -53,4 +53,7 @@ def parse_record(record: dict[str, Any]) -> tuple[tuple[str, ...], Iterable[Any]
 
 def _flatten(record: dict[str, Any], prefix: str) -> Iterator[tuple[str, Any]]:
     for name, value in record.items():
-        yield from _flatten(value, f"{prefix}{name}/") if isinstance(value, dict) else [(prefix + name, value)]
+        if isinstance(value, dict):
+            yield from _flatten(value, f"{prefix}{name}/")
+        else:
+            yield prefix + name, value

@@ -15,6 +15,7 @@ from samestep.logs.names import identity
 
 CELLS_AT_ONCE = 1 << 19
 MAX_COLUMNS = 20_000
+CELLS_FOR_DECIMAL_MARK = 2000  # of each kind of row, searched for a number that shows the mark
 DECIMAL_COMMA = re.compile(r"[-+]?(0,\d+|[\d.]+,(\d{1,2}|\d{4,})|\d{4,},\d+|\d,\d+[eE][-+]?\d+) ?%?")
 DECIMAL_POINT = re.compile(r"[-+]?(0\.\d+|[\d,]+\.(\d{1,2}|\d{4,})|\d{4,}\.\d+|\d\.\d+[eE][-+]?\d+) ?%?")
 THOUSANDS = re.compile(r"[-+]?[1-9]\d{0,2}(,\d{3})+(\.\d+)?")
@@ -68,19 +69,27 @@ class Table:
         found = {}
         for name in list(self._pieces):
             pieces = self._pieces.pop(name)
-            rows, values = (np.concatenate(part) for part in zip(*((piece.rows, piece.values) for piece in pieces)))
+            rows = np.concatenate([piece.rows for piece in pieces])
+            values = np.concatenate([piece.values for piece in pieces])
             order = np.argsort(rows, kind="stable")
             found[name] = Column(rows[order], values[order])
         return found
 
     def _convert(self) -> None:
-        texts = [cell.strip() for _, cells in self._waiting.values() for cell in cells[:2000] if isinstance(cell, str)]
-        for mark, pattern in ((",", DECIMAL_COMMA), (".", DECIMAL_POINT)):
-            self._decimal_mark = self._decimal_mark or mark * any(map(pattern.fullmatch, texts))
+        self._decimal_mark = self._decimal_mark or self._find_decimal_mark()
         for names, (rows, cells) in self._waiting.items():
             for name, position in {name: position for position, name in enumerate(names) if name}.items():
                 self._keep(name, self._column(name, np.array(rows, np.int32), cells[position :: len(names)]))
-        self._waiting, self._num_waiting = {}, 0
+        self._waiting = {}
+        self._num_waiting = 0
+
+    def _find_decimal_mark(self) -> str:
+        sampled = (cell for _, cells in self._waiting.values() for cell in cells[:CELLS_FOR_DECIMAL_MARK])
+        texts = [cell.strip() for cell in sampled if isinstance(cell, str)]
+        for mark, pattern in ((",", DECIMAL_COMMA), (".", DECIMAL_POINT)):
+            if any(map(pattern.fullmatch, texts)):
+                return mark
+        return ""
 
     def _keep(self, name: str, column: Column) -> None:
         if column.rows.size:
@@ -103,9 +112,9 @@ class Table:
         if isinstance(cell, str):
             cell = UNIT.sub("", cell).translate(DECORATION)
             if self._decimal_mark == ",":
-                cell = (cell.replace(".", "") if "." in cell and GROUPED_BY_POINTS.fullmatch(cell) else cell).replace(
-                    ",", "."
-                )
+                if "." in cell and GROUPED_BY_POINTS.fullmatch(cell):
+                    cell = cell.replace(".", "")
+                cell = cell.replace(",", ".")
             elif THOUSANDS.fullmatch(cell):
                 if not self._decimal_mark and cell.count(",") == 1 and "." not in cell:
                     raise UsageError(

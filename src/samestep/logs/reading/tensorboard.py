@@ -9,7 +9,8 @@ from typing import Any
 from samestep.errors import UsageError
 from samestep.logs.reading.table import Table
 
-HEADER, FOOTER = struct.Struct("<QI"), 4  # a record's length and its checksum; the data's checksum
+HEADER = struct.Struct("<QI")  # a record's length, and the length's checksum
+FOOTER_BYTES = 4  # the data's checksum
 PACKED = {1: "<f", 2: "<d", 3: "<i", 9: "<q"}  # by TensorFlow's numbers for float, double, int32 and int64
 
 
@@ -45,7 +46,7 @@ def _records(data: bytes) -> Iterator[bytes]:
         end = start + HEADER.unpack_from(data, position)[0]
         if end <= len(data):
             yield data[start:end]
-        position = end + FOOTER
+        position = end + FOOTER_BYTES
 
 
 def _scalar(tensor: Any) -> float | None:

@@ -1,1 +1,1 @@
-"""One cause a file. Each takes the aligned runs and yields findings."""
+"""One cause a file. Each defines a `LogRule` called RULE, and is found by being here."""

@@ -2,73 +2,138 @@
 
 import math
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
+from samestep import causes
 from samestep.findings import Finding, Severity
-from samestep.logs.rules.settle import settle
-from samestep.logs.runs import Runs, Series
+from samestep.logs.aligned import Logs
+from samestep.logs.rule import AFFECTED_TOO, NO_GOOD_LOG, NOT_LOGGED, TOO_FEW_VALUES, LogRule
+from samestep.logs.series import Metric, Series
+from samestep.logs.settle import settle
+from samestep.outcomes import Passed, Result, Skipped
 
+CAUSE = causes.named("rate-differs")
+TOPIC = "the learning rate"
 CLOSE = 0.05  # logs round their rates
-PACES = (2, 3, 4, 6, 8, 16, 32, 64)
-MAX_POINTS = 2000
+NEAR_ZERO_SHARE = 0.05  # of the highest rate. Below it, a ratio says little
+NEARLY_ALL, MOST = 0.9, 0.7  # shares of the values that agree on a factor. MOST will do if no pace fits either
+PACES = (2, 3, 4, 6, 8, 16, 32, 64)  # usual numbers of devices
+MIN_PACE_POINTS = 5
+MIN_PACE_RANGE = 0.3  # of the highest rate: a flat schedule fits every pace
+BATCH_TOLERANCE = 0.1  # the global batch is only estimated, from the steps in an epoch
+MAX_POINTS = 2000  # more would only cost time
 
 
-def _ratios(bad: Series, good: Series, pace: float = 1, origin: float = 0) -> np.ndarray:
-    """The bad run's rate over the good one's, where the latter is not close to zero."""
-    x = origin + (bad.x - origin) * pace
+class Pace(NamedTuple):
+    speed: float  # how much faster the schedule runs
+    factor: float  # on the rate itself
+
+
+def check(logs: Logs) -> Iterator[Result]:
+    results = [(rate.bad.name, _judge(logs, rate)) for rate in logs.with_role("rate")]
+    if not results:
+        yield Skipped(TOPIC, NOT_LOGGED)
+    reported = False
+    for name, result in results:
+        if not isinstance(result, Finding):
+            yield result
+        elif reported:
+            yield Skipped(name, AFFECTED_TOO)
+        else:
+            reported = True
+            yield result
+
+
+def _judge(logs: Logs, rate: Metric) -> Result:
+    bad = rate.bad.finite
+    bad = bad.where(slice(None, None, 1 + bad.x.size // MAX_POINTS))
+    goods = [finite for good in rate.goods if (finite := good.finite).x.size]
+    if not goods:
+        return Skipped(bad.name, NO_GOOD_LOG)
+    by_log = [_ratios(bad, good) for good in goods]
+    if any(ratios.size and _share_near(ratios, 1) >= NEARLY_ALL for ratios in by_log):
+        return Passed(bad.name)
+    if not all(ratios.size for ratios in by_log):
+        return Skipped(bad.name, TOO_FEW_VALUES)
+    difference = _difference(logs, bad, goods[0])
+    if difference is None:
+        return Passed(bad.name)
+    return _finding(logs, bad, goods[0], *difference)
+
+
+def _ratios(bad: Series, good: Series, speed: float = 1, origin: float = 0) -> np.ndarray:
+    """The bad log's rate over the good one's, where the latter is not close to zero."""
+    x = origin + (bad.x - origin) * speed
     expected = np.interp(x, good.x, good.y, math.nan, math.nan)
-    keep = expected > 0.05 * good.y.max()
+    keep = expected > NEAR_ZERO_SHARE * good.y.max()
     return bad.y[keep] / expected[keep]
 
 
-def _constant(ratios: np.ndarray, share: float = 0.9) -> float | None:
-    middle = float(np.median(ratios)) if ratios.size > 1 else 0
-    return middle if middle > 0 and np.mean(np.abs(ratios / middle - 1) < CLOSE) >= share else None
+def _share_near(ratios: np.ndarray, value: float) -> float:
+    return float(np.mean(np.abs(ratios / value - 1) < CLOSE))
 
 
-def _pace(bad: Series, good: Series) -> tuple[float, float] | None:
-    """How much faster the schedule runs, and the factor on the rate itself."""
-    for pace in [*PACES, *(1 / pace for pace in PACES)]:
+def _constant(ratios: np.ndarray, share: float) -> float | None:
+    if ratios.size < 2:
+        return None
+    middle = float(np.median(ratios))
+    return middle if middle > 0 and _share_near(ratios, middle) >= share else None
+
+
+def _pace(bad: Series, good: Series) -> Pace | None:
+    for speed in [*PACES, *(1 / pace for pace in PACES)]:
         for origin in (0, -1):  # epochs that count from zero are logged at their end
-            ratios = _ratios(bad, good, pace, origin)
-            used = bad.y[(bad.x - origin) * pace + origin <= good.x[-1]]
-            if ratios.size >= 5 and np.ptp(used) > 0.3 * used.max() and (factor := _constant(ratios)):
-                return pace, factor
+            ratios = _ratios(bad, good, speed, origin)
+            used = bad.y[(bad.x - origin) * speed + origin <= good.x[-1]]
+            varies = ratios.size >= MIN_PACE_POINTS and np.ptp(used) > MIN_PACE_RANGE * used.max()
+            if varies and (factor := _constant(ratios, NEARLY_ALL)):
+                return Pace(speed, factor)
     return None
 
 
-def check(runs: Runs) -> Iterator[Finding]:
-    for whole, goods in runs.with_role("rate"):
-        bad, goods = whole.finite, [finite for good in goods if (finite := good.finite).x.size]
-        bad = bad.where(slice(None, None, 1 + bad.x.size // MAX_POINTS))
-        by_run = [_ratios(bad, good) for good in goods]
-        if not goods or any(not ratios.size or np.mean(np.abs(ratios - 1) < CLOSE) >= 0.9 for ratios in by_run):
-            continue
-        paces = runs.good[0].steps_per_epoch, runs.bad.steps_per_epoch
-        growth = paces[0] / paces[1] if paces[0] and paces[1] else None
-        notes = [f"an epoch has {paces[0]:.4g} steps in the good run and {paces[1]:.4g} here"] if growth else []
-        severity: Severity = "error"
-        if (factor := _constant(by_run[0])) or (not _pace(bad, goods[0]) and (factor := _constant(by_run[0], 0.7))):
-            if abs(factor - 1) < CLOSE:
-                continue
-            message = f"{bad.name} is {factor:.3g} times the good run's"
-            if growth and any(math.isclose(factor, rule, rel_tol=0.1) for rule in (growth, growth**0.5)):
-                severity, message = "warning", f"{message}, in line with a global batch {growth:.3g} times as large"
-        elif found := _pace(bad, goods[0]):
-            scaled = f", and is {found[1]:.3g} times as high" if abs(found[1] - 1) > CLOSE else ""
-            pace = f"{found[0]:.3g} times as fast as the good run's"
-            message = f"the schedule of {bad.name} runs {pace}, by {runs.axis}{scaled}"
-        else:
-            severity, message = "warning", f"{bad.name} follows another schedule than the good run's"
-        index = int(np.argmax(~np.isclose(bad.y, np.interp(bad.x, goods[0].x, goods[0].y), rtol=CLOSE, atol=0)))
-        yield Finding(
-            "rate-differs",
-            message,
-            severity,
-            step=int(bad.steps[index]),
-            subjects=(bad.name,),
-            notes=tuple(notes),
-            help=settle("schedule-differs", "a scaling that was meant"),
-        )
-        return
+def _difference(logs: Logs, bad: Series, good: Series) -> tuple[str, Severity] | None:
+    """How the rates differ, unless they mostly agree."""
+    ratios = _ratios(bad, good)
+    factor = _constant(ratios, NEARLY_ALL)
+    if factor is None and (pace := _pace(bad, good)):
+        message = f"the schedule of {bad.name} runs {pace.speed:.3g} times as fast as the good run's, by {logs.axis}"
+        if abs(pace.factor - 1) > CLOSE:
+            message += f", and is {pace.factor:.3g} times as high"
+        return message, "error"
+    factor = factor or _constant(ratios, MOST)
+    if factor is None:
+        return f"{bad.name} follows another schedule than the good run's", "warning"
+    if abs(factor - 1) < CLOSE:
+        return None
+    message = f"{bad.name} is {factor:.3g} times the good run's"
+    growth = _batch_growth(logs)
+    if growth and any(math.isclose(factor, scaling, rel_tol=BATCH_TOLERANCE) for scaling in (growth, growth**0.5)):
+        return f"{message}, in line with a global batch {growth:.3g} times as large", "warning"
+    return message, "error"
+
+
+def _batch_growth(logs: Logs) -> float | None:
+    good, bad = logs.good[0].steps_per_epoch, logs.bad.steps_per_epoch
+    return good / bad if good and bad else None
+
+
+def _finding(logs: Logs, bad: Series, good: Series, message: str, severity: Severity) -> Finding:
+    differs = ~np.isclose(bad.y, np.interp(bad.x, good.x, good.y), rtol=CLOSE, atol=0)
+    notes = []
+    if _batch_growth(logs):
+        there, here = logs.good[0].steps_per_epoch, logs.bad.steps_per_epoch
+        notes.append(f"an epoch has {there:.4g} steps in the good run and {here:.4g} here")
+    return Finding(
+        CAUSE.name,
+        message,
+        severity,
+        step=int(bad.steps[np.argmax(differs)]),
+        subjects=(bad.name,),
+        notes=tuple(notes),
+        help=settle("schedule-differs", "a scaling that was meant"),
+    )
+
+
+RULE = LogRule(CAUSE, TOPIC, check, precedence=10)

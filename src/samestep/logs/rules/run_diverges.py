@@ -1,51 +1,54 @@
-"""A metric leaves the good runs' noise for the worse, or a loss term blows up."""
+"""A metric leaves the good logs' noise for the worse."""
 
 from collections.abc import Iterator
 
-from samestep.findings import Finding
-from samestep.logs import departures
-from samestep.logs.departures import Departure
+from samestep import causes
+from samestep.logs.aligned import Logs
+from samestep.logs.departures import MIN_POINTS_ALONE, WATCHED_ROLES, comparable
+from samestep.logs.divergence import Divergence
 from samestep.logs.names import role
-from samestep.logs.rules.settle import settle
-from samestep.logs.runs import Runs
-from samestep.rules.phrases import subjects
+from samestep.logs.rule import AFFECTED_TOO, NO_GOOD_LOG, NOT_LOGGED, TOO_FEW_VALUES, LogRule
+from samestep.logs.rules import non_finite
+from samestep.logs.series import Metric
+from samestep.outcomes import Passed, Result, Skipped
 
-MAX_FOLLOWERS = 4
+CAUSE = causes.named("run-diverges")
+TOPIC = "losses and scores"
+LIKELY = ("gradient-not-synced", "gradient-scale", "batch-statistics", "data-duplicated")
 
 
-def check(runs: Runs) -> Iterator[Finding]:
-    found = departures.find(runs)
-    # One that passes is reported only where nothing worse follows.
-    found = [entry for entry in found if entry.lasts or entry.blew_up] or found
-    if not found:
+def check(logs: Logs) -> Iterator[Result]:
+    if not logs.with_role("loss", "score"):
+        yield Skipped(TOPIC, NOT_LOGGED)
+    departed = {entry.series.name for entry in logs.departures}
+    for metric in logs.with_role(*WATCHED_ROLES):
+        if metric.bad.name in departed:
+            yield Skipped(metric.bad.name, AFFECTED_TOO)
+        else:
+            yield _without_departure(logs, metric)
+    divergence = Divergence.of(logs)
+    if divergence is None or divergence.first.is_exploded_loss or _follows_nan(logs, divergence.first.step):
         return
-    first, *later = found
-    series, step = first.series, int(first.series.steps[first.index])
-    exploded = next((entry for entry in found if entry.blew_up and role(entry.series.name) == "loss"), None)
-    baseline = "the good run has" if len(runs.good) == 1 else "the good runs have" if runs.good else "it was near"
-    notes = [
-        f"it is {series.y[first.index]:.4g} where {baseline} {first.expected:.4g}, and reaches {first.worst:.4g}",
-        *([] if first.lasts or not runs.good else ["it comes back later"]),
-        *(f"{entry.series.name} follows at {_moment(runs, entry)}" for entry in later[:MAX_FOLLOWERS]),
-    ]
-    if exploded is first:
-        cause, message = "loss-explodes", f"{series.name} blows up{' first' * bool(later)}, from {_moment(runs, first)}"
-        likely = ("state-not-synced", "gradient-scale", "stale-gradient", "collective-corrupt")
+    first = divergence.first
+    leaves = "leaves the good run's noise" if logs.good else "falls back towards where it began"
+    yield divergence.finding(CAUSE, f"{first.series.name} {leaves} at {divergence.moment(first)}", LIKELY)
+
+
+def _without_departure(logs: Logs, metric: Metric) -> Passed | Skipped:
+    name = metric.bad.name
+    if metric.goods:
+        enough = comparable(metric) is not None
+    elif not logs.good and role(name) == "loss":
+        enough = metric.bad.finite.y.size >= MIN_POINTS_ALONE
     else:
-        leaves = "leaves the good run's noise" if runs.good else "falls back towards where it began"
-        cause, message = "run-diverges", f"{series.name} {leaves} at {_moment(runs, first)}"
-        notes += [f"the first loss term to blow up is {exploded.series.name}"] if exploded else []
-        likely = ("gradient-not-synced", "gradient-scale", "batch-statistics", "data-duplicated")
-    yield Finding(
-        cause,
-        message,
-        "error" if first.lasts or exploded else "warning",
-        step=step,
-        subjects=subjects(entry.series.name for entry in found),
-        notes=tuple(notes),
-        help=settle(*likely, step=runs.as_step(step)),
-    )
+        return Skipped(name, NO_GOOD_LOG)
+    return Passed(name) if enough else Skipped(name, TOO_FEW_VALUES)
 
 
-def _moment(runs: Runs, departure: Departure) -> str:
-    return runs.moment(departure.series, departure.index)
+def _follows_nan(logs: Logs, step: int) -> bool:
+    """Once a loss is NaN, every score collapses. That is no second cause."""
+    broken = non_finite.RULE.judge(logs).findings
+    return any(finding.severity == "error" and (finding.step or 0) <= step for finding in broken)
+
+
+RULE = LogRule(CAUSE, TOPIC, check, precedence=20)
