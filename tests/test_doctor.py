@@ -7,8 +7,10 @@ from pathlib import Path
 import pytest
 
 from samestep.doctor import examine, machine
+from samestep.doctor.messages import Done, Survey, Trial, Trying
 from samestep.doctor.report import report
-from samestep.doctor.stages import Outcome
+from samestep.doctor.stages import Transcript
+from samestep.doctor.visit import Visit
 
 INJECTION = """
 import os, sys, time, wrapt
@@ -65,6 +67,7 @@ def test_a_sound_machine_passes_and_is_compared_with_another_without_secrets(cli
         assert text in done.stdout
     assert "NCCL_P2P_DISABLE: not set here, 1 in other.json" in done.stdout
     assert "hunter2" not in Path("own.json").read_text()
+    assert {rule["status"] for rule in json.loads(Path("own.json").read_text())["rules"]} == {"passed"}
 
 
 def test_a_wrong_op_a_bad_copy_a_corrupt_reduction_and_a_hang_are_each_named(cli, monkeypatch, workspace):
@@ -90,25 +93,43 @@ def test_a_faulty_dynamic_partition_is_named(cli, monkeypatch, workspace):
 
 
 def test_another_machine_s_crash_and_a_framework_that_cannot_start_are_inconclusive():
-    survey = {"rank": 0, "machine": {"system": "Linux"}, "num_gpus": 0}
-    died = {"rank": 1, "trying": "conv2d", "kind": "op", "where": "cuda:0"}
-    found = report({"torch": Outcome([survey, died])}, "", True)
+    survey = Survey(0, {"system": "Linux"}, num_gpus=0)
+    passed = Done(0, Trial("op", "conv2d", "cuda:0"), [])
+    died = Trying(1, passed.trial)
+    found = report(Visit({"torch": Transcript([survey, passed, died])}, across_machines=True))
+    assert [rule.status for rule in found.rules] == ["skipped"] * 3
+    assert found.not_checked[0] == "hangs, ops, copies, collectives (the tests did not finish)"
     assert (found.verdict, found.checked) == ("inconclusive", ())
     assert "conv2d crashed or took too long on rank 1" in found.reason
-    assert report({"torch": Outcome([survey]), "tensorflow": Outcome([])}, "", False).reason.startswith("tensorflow")
+    found = report(Visit({"torch": Transcript([survey]), "tensorflow": Transcript([])}))
+    assert (found.verdict, found.reason) == ("inconclusive", "tensorflow could not be started")
+    found = report(Visit({"torch": Transcript([], output="ImportError")}))
+    assert (found.verdict, found.script_output, found.machines) == ("inconclusive", "ImportError", ())
 
 
 def test_the_first_workaround_that_cures_a_hang_is_named(monkeypatch):
-    survey = {"rank": 0, "machine": {"GPUs": "two", "IOMMU": "on", "ACS": "off"}, "num_gpus": 2}
-    stuck = {"rank": 1, "trying": "all_reduce", "kind": "collective", "where": "nccl"}
+    survey = Survey(0, {"GPUs": "two", "IOMMU": "on", "ACS": "off"}, num_gpus=2)
+    stuck = Trying(1, Trial("collective", "all_reduce", "nccl"))
 
     def machine_with_bad_shared_memory(folder, framework, arguments, environments, deadline):
-        return Outcome([survey], [] if arguments[0] == "compute" or "NCCL_SHM_DISABLE" in environments[0] else [stuck])
+        works = arguments[0] == "compute" or "NCCL_SHM_DISABLE" in environments[0]
+        return Transcript([survey], [] if works else [stuck])
 
     monkeypatch.setattr(examine, "run_stage", machine_with_bad_shared_memory)
     (finding,) = examine.examine(["torch"]).findings
     assert finding.help.startswith("NCCL_P2P_DISABLE=1 NCCL_SHM_DISABLE=1 cures it")
     assert finding.notes == ("IOMMU is on, which can disturb copies between GPUs",)
+
+
+@pytest.mark.parametrize("cured_by, confirmed", [("NCCL_P2P_DISABLE", True), ("nothing", False)])
+def test_a_corrupt_collective_is_confirmed_only_if_a_workaround_cures_it(monkeypatch, cured_by, confirmed):
+    def machine_that_corrupts(folder, framework, arguments, environments, deadline):
+        problems = [] if cured_by in environments[0] else ["wrong"]
+        return Transcript([Survey(0, {}, num_gpus=2), Done(1, Trial("collective", "all_reduce", "nccl"), problems)])
+
+    monkeypatch.setattr(examine, "run_stage", machine_that_corrupts)
+    (finding,) = examine.examine(["torch"]).findings
+    assert (finding.cause, finding.confirmed) == ("collective-corrupt", confirmed)
 
 
 @pytest.mark.parametrize("text", ["", "[]", '{"schema": 1}', '{"schema": 2}'])

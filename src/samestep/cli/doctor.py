@@ -36,15 +36,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    # TensorFlow's tests hold all of a machine's devices in one process, so they have no place under torchrun.
-    wanted = [arguments.framework] if arguments.framework else FRAMEWORKS[: 1 if under_launcher() else None]
-    if under_launcher() and wanted[0] != "torch":
-        raise UsageError("TensorFlow is tested on one machine at a time: start the doctor without torchrun")
-    if not (frameworks := [name for name in wanted if find_spec(name)]):
-        raise UsageError(f"the doctor needs {' or '.join(wanted)}, which is not installed in this environment")
+    frameworks = _frameworks(arguments.framework)
     if not arguments.timeout > 0:
         raise UsageError(f"--timeout must be more than 0, not {arguments.timeout:g}")
-    other = arguments.against and _machine_in(arguments.against)
+    other = _machine_in(arguments.against) if arguments.against else None
     if under_launcher() and os.environ["RANK"] != "0":
         # Rank 0 reports for all, and torchrun would end it early if another rank failed first.
         report = examine(frameworks, arguments.timeout)
@@ -56,6 +51,19 @@ def run(arguments: argparse.Namespace) -> int:
     if other and report.machines:
         report = replace(report, differences=compare_machines(report.machines[0], other, arguments.against.name))
     return output.deliver(report, arguments.json, arguments.html)
+
+
+def _frameworks(chosen: str | None) -> list[str]:
+    wanted = [chosen] if chosen else list(FRAMEWORKS)
+    if under_launcher():
+        # TensorFlow's tests hold all of a machine's devices in one process, so they have no place under torchrun.
+        if chosen == "tensorflow":
+            raise UsageError("TensorFlow is tested on one machine at a time: start the doctor without torchrun")
+        wanted = ["torch"]
+    installed = [name for name in wanted if find_spec(name)]
+    if not installed:
+        raise UsageError(f"the doctor needs {' or '.join(wanted)}, which is not installed in this environment")
+    return installed
 
 
 def _machine_in(path: Path) -> dict[str, str]:

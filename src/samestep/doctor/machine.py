@@ -12,6 +12,8 @@ SETTINGS = re.compile(
 )
 SECRET = re.compile(r"TOKEN|KEY|SECRET|PASS|CRED|AUTH")
 ON = "on"
+UNREADABLE = "unreadable"
+TOOL_SECONDS = 5  # a tool that hangs must not hold the doctor up
 
 
 def describe() -> dict[str, str]:
@@ -39,7 +41,8 @@ def acs(lspci: str) -> str:
     controls = re.findall(r"ACSCtl:\s*SrcValid([+-])", lspci)
     if "+" in controls:
         return f"{ON} for {controls.count('+')} of {len(controls)} devices"
-    return "off" if controls or ("Capabilities" in lspci and "access denied" not in lspci) else "unreadable"
+    readable = "Capabilities" in lspci and "access denied" not in lspci
+    return "off" if controls or readable else UNREADABLE
 
 
 def topology(table: str) -> str:
@@ -51,9 +54,11 @@ def topology(table: str) -> str:
 def _iommu() -> str:
     groups = Path("/sys/kernel/iommu_groups")
     if not groups.is_dir():
-        return "unreadable"
+        return UNREADABLE
     modes = {_read(str(group / "type")).strip() for group in groups.iterdir()}
-    return "off" if not modes else "passthrough" if modes == {"identity"} else ON
+    if not modes:
+        return "off"
+    return "passthrough" if modes == {"identity"} else ON
 
 
 def _first(pattern: str, text: str) -> str:
@@ -67,6 +72,6 @@ def _read(path: str) -> str:
 
 def _output(*command: str) -> str:
     try:
-        return subprocess.run(command, capture_output=True, text=True, timeout=5, check=False).stdout
+        return subprocess.run(command, capture_output=True, text=True, timeout=TOOL_SECONDS, check=False).stdout
     except (OSError, subprocess.TimeoutExpired):
         return ""

@@ -1,12 +1,13 @@
-"""How a worker reports. It says what it is about to try, so that a hang can be pinned on it."""
+"""What the workers of both frameworks share: how they report, and how they judge an op."""
 
-import json
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, TextIO
+from typing import TextIO
 
 import numpy as np
+
+from samestep.doctor.messages import Done, Kind, Message, Trial, Trying, encode
 
 # How far an op's result may lie from the CPU's in float64, relative to its size.
 LIMITS = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
@@ -17,12 +18,13 @@ class Reporter:
         self._output = output
         self.rank = int(os.environ.get("RANK", "0"))
 
-    def say(self, **fields: Any) -> None:
-        print(json.dumps({"rank": self.rank, **fields}), file=self._output, flush=True)
+    def say(self, message: Message) -> None:
+        print(encode(message), file=self._output, flush=True)
 
-    def attempt(self, kind: str, name: str, where: str, test: Callable[[], Iterable[str]]) -> None:
-        self.say(trying=name, kind=kind, where=where)
-        self.say(done=name, kind=kind, where=where, problems=list(test()))
+    def attempt(self, kind: Kind, name: str, where: str, test: Callable[[], Iterable[str]]) -> None:
+        trial = Trial(kind, name, where)
+        self.say(Trying(self.rank, trial))
+        self.say(Done(self.rank, trial, list(test())))
 
 
 def op_problem(
@@ -44,6 +46,8 @@ def op_problem(
         if own.size == right.size == 0:
             continue  # no value can be wrong, and oneDNN gives an empty result the shape of its input
         error_size = float(np.linalg.norm((own - right).ravel())) if own.shape == right.shape else float("inf")
-        if not error_size <= LIMITS[dtype] * (size := float(np.linalg.norm(right.ravel()))):
-            return [f"{case}, the {'backward' if index else 'forward'} result is off by {error_size / (size or 1):.2%}"]
+        size = float(np.linalg.norm(right.ravel()))
+        if not error_size <= LIMITS[dtype] * size:  # written so that a NaN fails
+            direction = "backward" if index else "forward"
+            return [f"{case}, the {direction} result is off by {error_size / (size or 1):.2%}"]
     return []

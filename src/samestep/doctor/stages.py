@@ -1,37 +1,48 @@
 """Runs workers under a deadline, and gathers what they said."""
 
-import json
 import os
 import subprocess
 import sys
 import time
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import TypeVar
 
-Line = dict[str, Any]
+from samestep.doctor.messages import Done, Finished, Message, Trial, Trying, decode
+
+M = TypeVar("M", bound=Message)
+
 START_SECONDS = 120  # for the framework to load, and for the other machines to turn up
+POLL_SECONDS = 0.05
+OUTPUT_LINES = 20
+STARTING = Trying(0, Trial("start", "starting", ""))
 
 
-@dataclass
-class Outcome:
-    lines: list[Line]
-    stuck: list[Line] = field(default_factory=list)  # what each worker that made no progress was trying
-    crashed: list[Line] = field(default_factory=list)
+@dataclass(frozen=True)
+class Transcript:
+    """What some workers said, and how those ended that did not finish."""
+
+    messages: list[Message]
+    stuck: list[Trying] = field(default_factory=list)  # what each worker that made no progress was trying
+    crashed: list[Trying] = field(default_factory=list)
     output: str = ""
 
-    @property
-    def problems(self) -> list[Line]:
-        return [line for line in self.lines if line.get("problems")]
+    def of(self, kind: type[M]) -> list[M]:
+        return [message for message in self.messages if isinstance(message, kind)]
 
     @property
-    def sound(self) -> bool:
-        return not (self.stuck or self.crashed or self.problems)
+    def failures(self) -> list[Done]:
+        return [done for done in self.of(Done) if done.problems]
+
+    @property
+    def collectives_work(self) -> bool:
+        wrong = any(done.trial.kind == "collective" for done in self.failures)
+        return not (wrong or self.stuck or self.crashed)
 
 
 def run_stage(
     folder: Path, framework: str, arguments: list[str], environments: list[dict[str, str]], deadline: float
-) -> Outcome:
+) -> Transcript:
     """One worker for each environment. A worker's file is appended to, so it holds its earlier stages too.
 
     The first of the arguments is the stage.
@@ -53,31 +64,47 @@ def run_stage(
                 worker.kill()
                 worker.wait()
         log.seek(0)
-        outcome = Outcome([line for path in paths for line in _read(path)], output="".join(log.readlines()[-20:]))
+        output = "".join(log.readlines()[-OUTPUT_LINES:])
+    return _transcript(arguments[0], paths, statuses, output)
+
+
+def _transcript(stage: str, paths: list[Path], statuses: list[int | None], output: str) -> Transcript:
+    transcript = Transcript([], output=output)
     for path, status in zip(paths, statuses):
-        lines = _read(path)
-        last = next(
-            (line for line in reversed(lines) if "trying" in line),
-            {"trying": "starting", "kind": "start", "rank": 0, "where": ""},
-        )
-        if not lines or lines[-1].get("finished") != arguments[0]:
-            (outcome.stuck if status is None else outcome.crashed).append(last)
-    return outcome
+        messages = _read(path)
+        transcript.messages.extend(messages)
+        if messages and isinstance(messages[-1], Finished) and messages[-1].stage == stage:
+            continue
+        last = next((message for message in reversed(messages) if isinstance(message, Trying)), STARTING)
+        if status is None:
+            transcript.stuck.append(last)
+        else:
+            transcript.crashed.append(last)
+    return transcript
 
 
 def _wait(workers: list[subprocess.Popen[bytes]], paths: list[Path], deadline: float) -> None:
-    first = sizes = [path.stat().st_size for path in paths]
-    news = time.monotonic()
+    """Until all have ended, one has failed, or none has said anything for too long."""
+    first_sizes = sizes = _sizes(paths)
+    last_news = time.monotonic()
     while any(worker.poll() is None for worker in workers) and not any(worker.returncode for worker in workers):
-        time.sleep(0.05)
-        if (now := [path.stat().st_size for path in paths]) != sizes:
-            sizes, news = now, time.monotonic()
-        starting = any(
-            size == before or _read(path)[-1].get("kind") == "join" for size, before, path in zip(sizes, first, paths)
-        )
-        if time.monotonic() - news > (START_SECONDS if starting else deadline):
+        time.sleep(POLL_SECONDS)
+        if (now := _sizes(paths)) != sizes:
+            sizes = now
+            last_news = time.monotonic()
+        starting = any(size == first or _is_joining(path) for size, first, path in zip(sizes, first_sizes, paths))
+        patience = START_SECONDS if starting else deadline
+        if time.monotonic() - last_news > patience:
             return
 
 
-def _read(path: Path) -> list[Line]:
-    return [json.loads(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]
+def _sizes(paths: list[Path]) -> list[int]:
+    return [path.stat().st_size for path in paths]
+
+
+def _is_joining(path: Path) -> bool:
+    return any(isinstance(last, Trying) and last.trial.kind == "join" for last in _read(path)[-1:])
+
+
+def _read(path: Path) -> list[Message]:
+    return [decode(line) for line in path.read_text().splitlines(keepends=True) if line.endswith("\n")]

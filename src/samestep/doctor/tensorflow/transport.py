@@ -15,7 +15,8 @@ def pattern(rank: int, size: int) -> np.ndarray:
 
 
 def wrong_copies(source: str, target: str) -> Iterator[str]:
-    tensor = tf.constant(expected := pattern(0, SIZES[-1]))
+    expected = pattern(0, SIZES[-1])
+    tensor = tf.constant(expected)
     for device in (source, target):
         with tf.device(device):
             tensor = tf.identity(tensor)
@@ -24,7 +25,7 @@ def wrong_copies(source: str, target: str) -> Iterator[str]:
 
 
 def wrong_sums(devices: list[str], reduction: Any) -> Iterator[str]:
-    strategy = tf.distribute.MirroredStrategy(devices, reduction and reduction())
+    strategy = tf.distribute.MirroredStrategy(devices, reduction() if reduction else None)
 
     @tf.function(autograph=False)
     def all_reduce(values: Any) -> Any:

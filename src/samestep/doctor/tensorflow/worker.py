@@ -8,6 +8,7 @@ from functools import partial
 import tensorflow as tf
 
 from samestep.doctor import machine
+from samestep.doctor.messages import Finished, Survey
 from samestep.doctor.protocol import Reporter
 from samestep.doctor.tensorflow import ops, transport
 
@@ -22,7 +23,7 @@ def test(reporter: Reporter) -> None:
     software = {"TensorFlow": tf.__version__}
     if gpus:
         software["GPUs"] = ", ".join(tf.config.experimental.get_device_details(gpu)["device_name"] for gpu in gpus)
-    reporter.say(machine={**software, **machine.describe()}, num_gpus=len(gpus))
+    reporter.say(Survey(reporter.rank, {**software, **machine.describe()}, len(gpus)))
     devices = [f"GPU:{index}" for index in range(len(gpus))] or ["CPU:1"]
     for device, name in itertools.product(devices, ops.BATTERY):
         reporter.attempt("op", name, f"TensorFlow's {device}", partial(ops.problems, name, device))
@@ -40,8 +41,9 @@ def test(reporter: Reporter) -> None:
 
 def main(path: str, stage: str) -> None:
     with open(path, "a") as output:
-        test(reporter := Reporter(output))
-        reporter.say(finished=stage)
+        reporter = Reporter(output)
+        test(reporter)
+        reporter.say(Finished(reporter.rank, stage))
     os._exit(0)  # a sick transport may hang while it shuts down
 
 

@@ -10,12 +10,18 @@ DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 SIZES = (1, 1023, 65_537)
 LARGE_BYTES = {"cuda": 128 << 20, "cpu": 16 << 20}
 REPEATS = 3
+# bfloat16 holds whole numbers up to 256 exactly, which this many ranks that each send less than 4 cannot pass.
+MAX_HALF_RANKS = 64
 
 
 def pattern(rank: int, size: int, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
     """Values that differ by rank and position. Half-precision ones are small, so that their sums stay exact."""
     values = (torch.arange(size, device=device) * 2654435761 >> 7) + 5 * rank
-    return (values % (4 * (rank < 64) or 1) if dtype.itemsize == 2 else values % 1009).to(dtype)
+    if dtype.itemsize > 2:
+        return (values % 1009).to(dtype)
+    if rank < MAX_HALF_RANKS:
+        return (values % 4).to(dtype)
+    return torch.zeros_like(values, dtype=dtype)
 
 
 def _all_reduce(own: torch.Tensor, everyones: Callable[[int], torch.Tensor]) -> bool:
@@ -44,7 +50,8 @@ def _reduce_scatter(own: torch.Tensor, everyones: Callable[[int], torch.Tensor])
 def _all_to_all(own: torch.Tensor, everyones: Callable[[int], torch.Tensor]) -> bool:
     ranks = range(dist.get_world_size())
     outgoing = torch.stack([own.roll(rank) for rank in ranks])
-    dist.all_to_all_single(incoming := torch.empty_like(outgoing), outgoing)
+    incoming = torch.empty_like(outgoing)
+    dist.all_to_all_single(incoming, outgoing)
     return all(torch.equal(incoming[rank], everyones(rank).roll(dist.get_rank())) for rank in ranks)
 
 
@@ -59,7 +66,8 @@ COLLECTIVES = {
 
 def wrong_answers(kind: str, device: torch.device) -> list[str]:
     cases = [(size, dtype) for dtype in DTYPES for size in SIZES]
-    cases += [(LARGE_BYTES[device.type] // 4, torch.float32)] * (kind == "all_reduce")
+    if kind == "all_reduce":
+        cases.append((LARGE_BYTES[device.type] // 4, torch.float32))
     found = []
     for size, dtype in cases:
 
@@ -74,10 +82,10 @@ def wrong_answers(kind: str, device: torch.device) -> list[str]:
 def bandwidth(device: torch.device) -> float:
     """Bytes all-reduced in a second."""
     values = torch.zeros(LARGE_BYTES[device.type] // 4, device=device)
-    for number in range(REPEATS + 1):
-        if number == 1:
-            values[0].item()  # waits for the device
-            start = time.perf_counter()
+    dist.all_reduce(values)  # to warm up
+    values[0].item()  # waits for the device
+    start = time.perf_counter()
+    for _ in range(REPEATS):
         dist.all_reduce(values)
     values[0].item()
     return REPEATS * values.nbytes / (time.perf_counter() - start)

@@ -13,26 +13,38 @@ import torch
 import torch.distributed as dist
 
 from samestep.doctor import machine
+from samestep.doctor.messages import Bandwidth, Finished, Survey, Trial, Trying
 from samestep.doctor.protocol import Reporter
 from samestep.doctor.torch import ops, transport
+
+BFLOAT16_CAPABILITY = (8, 0)  # older GPUs have no bfloat16 in hardware
+
+
+def _dtypes(device: torch.device) -> list[torch.dtype]:
+    if device.type != "cuda":
+        return [torch.float32]
+    if torch.cuda.get_device_capability(device) < BFLOAT16_CAPABILITY:
+        return [torch.float32, torch.float16]
+    return [torch.float32, torch.float16, torch.bfloat16]
 
 
 class Worker(Reporter):
     def __init__(self, output: TextIO) -> None:
         super().__init__(output)
-        self.gpus = [
-            torch.device("cuda", index) for index in range(torch.cuda.device_count() * torch.cuda.is_available())
-        ]
+        num_gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        self.gpus = [torch.device("cuda", index) for index in range(num_gpus)]
 
     def compute(self, own_only: bool) -> None:
         """Under a launcher each rank tests its own GPU. GPU 0 stays current, so the others run as non-default."""
         torch.backends.cudnn.allow_tf32 = False
         cpu = torch.device("cpu")
-        own = self.gpus[int(os.environ.get("LOCAL_RANK", "0")) :][:1] if own_only else self.gpus
-        self.say(machine={**self._software(), **machine.describe()}, num_gpus=len(self.gpus))
+        own = self.gpus
+        if own_only:
+            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
+            own = self.gpus[local_rank : local_rank + 1]
+        self.say(Survey(self.rank, {**self._software(), **machine.describe()}, len(self.gpus)))
         for device in own or [cpu]:
-            dtypes = [torch.float32, torch.float16] if device.type == "cuda" else [torch.float32]
-            dtypes += [torch.bfloat16] * (device.type == "cuda" and torch.cuda.get_device_capability(device) >= (8, 0))
+            dtypes = _dtypes(device)
             for name in ops.BATTERY:
                 self.attempt("op", name, str(device), partial(ops.problems, name, device, dtypes))
         for source, target in itertools.product(own or [cpu], self.gpus or [cpu]):
@@ -51,16 +63,17 @@ class Worker(Reporter):
 
     def communicate(self, rendezvous: str) -> None:
         device = self.gpus[int(os.environ["LOCAL_RANK"]) % len(self.gpus)] if self.gpus else torch.device("cpu")
-        backend, size = "nccl" if self.gpus else "gloo", int(os.environ["WORLD_SIZE"])
+        backend = "nccl" if self.gpus else "gloo"
+        size = int(os.environ["WORLD_SIZE"])
         if self.gpus:
             torch.cuda.set_device(device)
-        self.say(trying="joining the process group", kind="join", where=backend)
+        self.say(Trying(self.rank, Trial("join", "joining the process group", backend)))
         store = {} if rendezvous == "env" else {"store": dist.FileStore(rendezvous, size)}
         dist.init_process_group(backend, rank=self.rank, world_size=size, **store)
         for kind in transport.COLLECTIVES:
             self.attempt("collective", kind, backend, partial(transport.wrong_answers, kind, device))
-        self.say(trying="all_reduce", kind="collective", where=backend)
-        self.say(bandwidth=transport.bandwidth(device), world_size=size)
+        self.say(Trying(self.rank, Trial("collective", "all_reduce", backend)))
+        self.say(Bandwidth(self.rank, transport.bandwidth(device), size))
 
 
 def main(path: str, stage: str, rendezvous: str) -> None:
@@ -77,7 +90,7 @@ def main(path: str, stage: str, rendezvous: str) -> None:
             output.writelines(text for rank, text in enumerate(by_rank) if rank != worker.rank)
         if dist.is_initialized():
             dist.barrier()
-        worker.say(finished=stage)
+        worker.say(Finished(worker.rank, stage))
     os._exit(0)  # a sick transport may hang while it shuts down
 
 

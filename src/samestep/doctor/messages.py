@@ -1,0 +1,63 @@
+"""What a worker tells the doctor, one JSON line each. It says what it is about to try, so a hang can be placed."""
+
+import json
+from dataclasses import asdict, dataclass
+from typing import Literal, NamedTuple, get_args
+
+Kind = Literal["start", "op", "copy", "join", "collective"]
+
+
+class Trial(NamedTuple):
+    """One test."""
+
+    kind: Kind
+    name: str
+    where: str  # a device, a pair of them, or a transport
+
+
+@dataclass(frozen=True)
+class Survey:
+    rank: int
+    machine: dict[str, str]
+    num_gpus: int
+
+
+@dataclass(frozen=True)
+class Trying:
+    rank: int
+    trial: Trial
+
+
+@dataclass(frozen=True)
+class Done:
+    rank: int
+    trial: Trial
+    problems: list[str]
+
+
+@dataclass(frozen=True)
+class Bandwidth:
+    rank: int
+    bytes_per_second: float
+    world_size: int
+
+
+@dataclass(frozen=True)
+class Finished:
+    rank: int
+    stage: str
+
+
+Message = Survey | Trying | Done | Bandwidth | Finished
+_TYPES = {kind.__name__: kind for kind in get_args(Message)}
+
+
+def encode(message: Message) -> str:
+    return json.dumps({"type": type(message).__name__, **asdict(message)})
+
+
+def decode(line: str) -> Message:
+    fields = json.loads(line)
+    if "trial" in fields:
+        fields["trial"] = Trial(*fields["trial"])
+    return _TYPES[fields.pop("type")](**fields)
