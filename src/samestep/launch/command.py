@@ -12,6 +12,8 @@ from pathlib import Path
 
 from samestep.errors import UsageError
 
+KNOWN_PROGRAMS = ("python", "torchrun", "accelerate")
+
 
 @dataclass(frozen=True)
 class Command:
@@ -23,11 +25,10 @@ class Command:
         return self.words[0].endswith(".py")
 
     def argv(self) -> list[str]:
-        return (
-            [shutil.which("python", path=search_path()) or sys.executable, "-u", *self.words]
-            if self.bare
-            else list(self.words)
-        )
+        if not self.bare:
+            return list(self.words)
+        python = shutil.which("python", path=search_path()) or sys.executable
+        return [python, "-u", *self.words]
 
     def on_first_device(self, num_devices: int) -> "Command | None":
         """The command with each list of that many devices, such as `device=0,1`, cut down to its first."""
@@ -49,28 +50,47 @@ def _names_devices(words: tuple[str, ...], index: int) -> bool:
 
 def search_path() -> str:
     """PATH, led by our own environment if it can train but was never activated."""
-    path, ours = os.environ.get("PATH", os.defpath), os.path.dirname(sys.executable)
+    path = os.environ.get("PATH", os.defpath)
+    ours = os.path.dirname(sys.executable)
     can_train = any(find_spec(name) for name in ("torch", "tensorflow"))
-    return (
-        os.pathsep.join([ours, path]) if can_train and shutil.which("python") != os.path.join(ours, "python") else path
-    )
+    activated = shutil.which("python") == os.path.join(ours, "python")
+    if can_train and not activated:
+        return os.pathsep.join([ours, path])
+    return path
 
 
 def parse(words: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Command:
-    words = [words] if isinstance(words, os.PathLike) else words
-    try:
-        command = Command(tuple(shlex.split(words) if isinstance(words, str) else (str(word) for word in words)))
-    except ValueError as error:
-        raise UsageError(f"cannot read the command {words!r}: {error}") from None
+    command = Command(_split(words))
     if not command.words:
         raise UsageError("no command was given; try `samestep check train.py`")
     program = command.words[0]
     if not command.bare and not shutil.which(program, path=search_path()):
         problem = "is not executable" if Path(program).is_file() else "was not found"
         raise UsageError(f"the command {program!r} {problem}")
-    if command.bare or Path(program).name.startswith(("python", "torchrun", "accelerate")):
-        own = command.words[: command.words.index("-m")] if "-m" in command.words else command.words
-        script = next((word for word in own if word.endswith(".py") and not word.startswith("-")), None)
-        if script and not Path(script).is_file():
-            raise UsageError(f"the script {script!r} was not found in {Path.cwd()}")
+    script = _script(command)
+    if script and not Path(script).is_file():
+        raise UsageError(f"the script {script!r} was not found in {Path.cwd()}")
     return command
+
+
+def _split(words: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> tuple[str, ...]:
+    if isinstance(words, os.PathLike):
+        return (str(words),)
+    if not isinstance(words, str):
+        return tuple(map(str, words))
+    try:
+        return tuple(shlex.split(words))
+    except ValueError as error:
+        raise UsageError(f"cannot read the command {words!r}: {error}") from None
+
+
+def _script(command: Command) -> str | None:
+    """The Python file that the command runs, where we know how its program reads its arguments."""
+    if not command.bare and not Path(command.words[0]).name.startswith(KNOWN_PROGRAMS):
+        return None
+    for word in command.words:
+        if word == "-m":  # what follows belongs to a module
+            break
+        if word.endswith(".py") and not word.startswith("-"):
+            return word
+    return None

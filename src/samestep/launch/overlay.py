@@ -11,12 +11,16 @@ from pathlib import Path
 
 from samestep.launch import downloads
 
+# From Linux's headers.
 CLONE_NEWNS, CLONE_NEWUSER = 0x20000, 0x10000000
 MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
-SYS_MOUNT_SETATTR, AT_FDCWD, AT_RECURSIVE, MOUNT_ATTR_RDONLY = 442, -100, 0x8000, 1
+AT_FDCWD, AT_RECURSIVE = -100, 0x8000
+SYS_MOUNT_SETATTR = 442
+MOUNT_ATTR_RDONLY = 1
+
 KERNELS_OWN = {"/proc", "/sys", "/dev"}
 READ_ONLY = {"/etc", "/boot", "/snap", "/lost+found"}
-MAX_COPIED_BYTES = 1 << 20
+MAX_COPIED_BYTES = 1 << 20  # beside a mount point, a larger file is shown read-only instead of being copied
 DOWNLOADS = "downloads"
 
 
@@ -37,21 +41,13 @@ def _freeze(path: object, flags: int) -> None:
 
 def enter(scratch: Path, shared: Path) -> None:
     """Changes go to `scratch`. Only `shared`, which holds it, stays the real folder. Raises OSError if refused."""
-    cwd, uid, gid = Path.cwd(), os.getuid(), os.getgid()
-    try:
-        _call("unshare", CLONE_NEWNS)
-        options = ""
-    except OSError:
-        _call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
-        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
-            Path("/proc/self", name).write_text(text)
-        options = ",userxattr"
+    cwd = Path.cwd()
+    options = _unshare_mounts()
     _mount("none", "/", MS_REC | MS_PRIVATE)
     view = _View(options, [cwd, Path.home(), Path(tempfile.gettempdir())], shared / DOWNLOADS)
     real_shared = os.open(shared, os.O_PATH)
     os.chdir(scratch)  # relative paths keep working once the folders above are covered
-    tops = [top for top in Path("/").iterdir() if top.is_dir() and not top.is_symlink() and str(top) not in KERNELS_OWN]
-    tops += [Path("/dev/shm")] if Path("/dev/shm").is_dir() else []
+    tops = _top_folders()
     for index, top in enumerate(tops):
         view.cover(top, Path(f"top{index}"))
     for index, top in enumerate(tops):
@@ -62,6 +58,32 @@ def enter(scratch: Path, shared: Path) -> None:
     os.chdir(cwd)
     if os.statvfs(cwd).f_flag & os.ST_RDONLY:
         raise OSError(f"no overlay can be mounted on {cwd}")
+
+
+def _unshare_mounts() -> str:
+    """Takes a user namespace too if it must. Returns the options that an overlay then needs."""
+    uid, gid = os.getuid(), os.getgid()
+    try:
+        _call("unshare", CLONE_NEWNS)
+    except OSError:
+        _call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
+        for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
+            Path("/proc/self", name).write_text(text)
+        return ",userxattr"
+    return ""
+
+
+def _top_folders() -> list[Path]:
+    tops = [top for top in Path("/").iterdir() if top.is_dir() and not top.is_symlink() and str(top) not in KERNELS_OWN]
+    if Path("/dev/shm").is_dir():
+        tops.append(Path("/dev/shm"))
+    return tops
+
+
+def _mount_points() -> list[str]:
+    """The kernel writes a space and the like as an octal escape."""
+    points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
+    return [os.fsdecode(re.sub(rb"\\(\d{3})", lambda match: bytes([int(match[1], 8)]), point)) for point in points]
 
 
 def keep_downloads(scratch: Path, shared: Path) -> None:
@@ -76,8 +98,7 @@ class _View:
         self._options = options
         self._written = [path.resolve() for path in written]
         self._num_layers = 0
-        points = (line.split()[4] for line in Path("/proc/self/mountinfo").read_bytes().splitlines())
-        self._mounts = [os.fsdecode(re.sub(rb"\\(\d{3})", lambda m: bytes([int(m[1], 8)]), point)) for point in points]
+        self._mounts = _mount_points()
 
     def cover(self, real: Path, staged: Path) -> None:
         """Makes `staged` show `real`: writable where an overlay can be had, and read-only elsewhere."""
@@ -99,7 +120,8 @@ class _View:
     def _rebuild(self, real: Path, staged: Path) -> None:
         """An overlay does not reach through mount points, so a folder that has some is put together by hand."""
         for child in real.iterdir():
-            target, info = staged / child.name, child.lstat()
+            target = staged / child.name
+            info = child.lstat()
             if stat.S_ISLNK(info.st_mode):
                 target.symlink_to(child.readlink())
             elif stat.S_ISDIR(info.st_mode):
