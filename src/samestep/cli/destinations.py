@@ -6,15 +6,18 @@ from pathlib import Path
 
 from samestep.errors import UsageError
 
-HEAD_BYTES = 1024
-MAX_REPORT_BYTES = 64 << 20
+HEAD_BYTES = 1024  # holds a page's title, or the first line of a watch log
+MAX_REPORT_BYTES = 64 << 20  # a larger file is not read whole to see whether it is a report
+WATCH_LOG_FIELDS = {"step", "rank", "grad_norm", "seconds"}
+REPORT_FIELDS = {"schema", "verdict", "findings"}
 STREAMS = ("/dev/stdout", "/dev/stderr", "/dev/fd/", "/proc/self/fd/")
 
 
 def destination(text: str) -> Path:
     """For an option's value, so that it is refused now and not after minutes of work."""
     path = Path(text)
-    if path.is_dir() or not path.parent.is_dir() or not os.access(path if path.exists() else path.parent, os.W_OK):
+    written_to = path if path.exists() else path.parent
+    if path.is_dir() or not path.parent.is_dir() or not os.access(written_to, os.W_OK):
         raise UsageError(
             f"cannot write a report to {text!r}: it must be a file in a folder that exists and is writable"
         )
@@ -42,11 +45,9 @@ def _is_ours(path: Path) -> bool:
             head = file.read(HEAD_BYTES)
         if head.lstrip().startswith(b"<!doctype html>"):
             return b"<title>samestep: " in head
-        if _has_fields(head.partition(b"\n")[0], {"step", "rank", "grad_norm", "seconds"}):
+        if _has_fields(head.partition(b"\n")[0], WATCH_LOG_FIELDS):
             return True
-        return path.stat().st_size <= MAX_REPORT_BYTES and _has_fields(
-            path.read_bytes(), {"schema", "verdict", "findings"}
-        )
+        return path.stat().st_size <= MAX_REPORT_BYTES and _has_fields(path.read_bytes(), REPORT_FIELDS)
     except OSError:
         return False
 

@@ -15,7 +15,7 @@ from samestep.render.html import as_html
 from samestep.render.json import as_json
 from samestep.render.terminal import harmless, styled
 
-LINE_SECONDS = 10
+LINE_SECONDS = 10  # off a terminal, one phase gets a new line at most this often
 
 
 def add_report_options(parser: argparse.ArgumentParser) -> None:
@@ -43,7 +43,13 @@ def progress() -> Iterator[Callable[[str], None]]:
             console.print(Text(f"{line} ..."), soft_wrap=True)
 
     def with_tracebacks(update: Callable[[str], None]) -> Callable[[str], None]:
-        return lambda text: console.print(harmless(text.rstrip()), soft_wrap=True) if "\n" in text else update(text)
+        def tell(text: str) -> None:
+            if "\n" in text:
+                console.print(harmless(text.rstrip()), soft_wrap=True)
+            else:
+                update(text)
+
+        return tell
 
     if console.is_terminal:
         with console.status("starting") as status:
