@@ -13,7 +13,9 @@ def share(size: int, num_shares: int, index: int) -> range:
     """One of `num_shares` consecutive runs of nearly equal length. The longer ones come first."""
     length, longer = divmod(size, num_shares)
     start = index * length + min(index, longer)
-    return range(start, start + length + (index < longer))
+    if index < longer:
+        length += 1
+    return range(start, start + length)
 
 
 @dataclass

@@ -63,6 +63,10 @@ def global_batch_norm(
         with torch.no_grad():
             running_mean.lerp_(mean.to(running_mean.dtype), momentum)
             running_var.lerp_((variance * count / (count - 1).clamp(min=1)).to(running_var.dtype), momentum)
-    factor = torch.rsqrt(variance + eps) if weight is None else torch.rsqrt(variance + eps) * weight
+    factor = torch.rsqrt(variance + eps)
+    if weight is not None:
+        factor = factor * weight
     output = centred * factor.view(shape)
-    return (output if bias is None else output + bias.view(shape)).to(values.dtype)
+    if bias is not None:
+        output = output + bias.view(shape)
+    return output.to(values.dtype)

@@ -1,14 +1,16 @@
 """Sums gradients over the ranks in buckets, while the backward pass is still running."""
 
-from dataclasses import dataclass, field
+from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from samestep.towers import collectives
-from samestep.towers.ledger import Ledger, Totals
+from samestep.towers.trailer import Totals, Trailer
 
+# DistributedDataParallel's defaults. The first is small, so that sending begins early in the backward pass.
 BUCKET_BYTES = 25 << 20
 FIRST_BUCKET_BYTES = 1 << 20
 
@@ -33,11 +35,32 @@ def flat_norm(flat: torch.Tensor) -> torch.Tensor:
 
 @dataclass
 class Bucket:
-    parameters: list[torch.Tensor] = field(default_factory=list)
-    sent: Any = None
-    flat: Any = None  # the gradients' part of what is sent
-    views: list[torch.Tensor] = field(default_factory=list)
+    parameters: list[torch.Tensor]
+    sent: torch.Tensor
+    flat: torch.Tensor  # the gradients' part of what is sent
+    views: list[torch.Tensor]
     num_waiting: int = 0
+
+    @staticmethod
+    def allocate(parameters: list[torch.Tensor], extra_size: int = 0) -> "Bucket":
+        size = sum(parameter.numel() for parameter in parameters)
+        sent = parameters[0].new_zeros(size + extra_size, dtype=wide_dtype(parameters[0]))
+        flat = sent[:size]
+        return Bucket(parameters, sent, flat, views_into(flat, parameters))
+
+
+def _partition(parameters: Iterable[torch.Tensor]) -> list[list[torch.Tensor]]:
+    """The parameters of each bucket. A bucket holds one dtype."""
+    groups: list[list[torch.Tensor]] = []
+    num_bytes = 0
+    for parameter in parameters:
+        limit = FIRST_BUCKET_BYTES if len(groups) == 1 else BUCKET_BYTES
+        if not groups or num_bytes >= limit or wide_dtype(parameter) != wide_dtype(groups[-1][0]):
+            groups.append([])
+            num_bytes = 0
+        groups[-1].append(parameter)
+        num_bytes += parameter.numel() * parameter.element_size()
+    return groups
 
 
 class Buckets:
@@ -46,27 +69,10 @@ class Buckets:
     def __init__(self, parameters: list[torch.Tensor], group: Any) -> None:
         self.parameters = parameters
         self._group = group
-        self._buckets: list[Bucket] = []
-        size = 0
-        for parameter in reversed(parameters):  # about the order in which their gradients are ready
-            limit = FIRST_BUCKET_BYTES if len(self._buckets) == 1 else BUCKET_BYTES
-            if (
-                not self._buckets
-                or size >= limit
-                or wide_dtype(parameter) != wide_dtype(self._buckets[-1].parameters[0])
-            ):
-                self._buckets.append(Bucket())
-                size = 0
-            self._buckets[-1].parameters.append(parameter)
-            size += parameter.numel() * parameter.element_size()
-        self._ledger = Ledger(collectives.world_size(), len(parameters))
-        for bucket in self._buckets:
-            first, size = bucket.parameters[0], sum(p.numel() for p in bucket.parameters)
-            bucket.sent = first.new_zeros(
-                size + self._ledger.size * (bucket is self._buckets[-1]), dtype=wide_dtype(first)
-            )
-            bucket.flat = bucket.sent[:size]
-            bucket.views = views_into(bucket.flat, bucket.parameters)
+        self._trailer = Trailer(collectives.world_size(), len(parameters))
+        # In reverse is about the order in which the gradients are ready.
+        *earlier, last = _partition(reversed(parameters))
+        self._buckets = [*map(Bucket.allocate, earlier), Bucket.allocate(last, extra_size=self._trailer.size)]
         self._bucket_of = {id(p): bucket for bucket in self._buckets for p in bucket.parameters}
         views = {id(p): view for bucket in self._buckets for p, view in zip(bucket.parameters, bucket.views)}
         self.views = [views[id(parameter)] for parameter in parameters]
@@ -97,7 +103,7 @@ class Buckets:
             raise RuntimeError("a parameter got two gradients in one pass: give checkpoint() use_reentrant=False")
         self._seen.add(id(parameter))
         self._bucket_of[id(parameter)].num_waiting -= 1
-        # The last bucket waits for the ledger. Its gradients are the last to be ready anyway.
+        # The last bucket waits for the trailer. Its gradients are the last to be ready anyway.
         while len(self._norms) < len(self._buckets) - 1 and not self._buckets[len(self._norms)].num_waiting:
             self._send(self._fill(self._buckets[len(self._norms)]))
 
@@ -127,8 +133,8 @@ class Buckets:
             self._send(self._fill(bucket))
         last = self._fill(self._buckets[-1])
         figures = torch.cat([sum_and_count, torch.stack(self._norms).norm()[None]])
-        self._ledger.write(
-            last.sent[-self._ledger.size :], tower, figures, [id(p) in self._used for p in self.parameters]
+        self._trailer.write(
+            last.sent[-self._trailer.size :], tower, figures, [id(p) in self._used for p in self.parameters]
         )
         self._send(last)
 
@@ -138,4 +144,4 @@ class Buckets:
             work.wait()
         flats = [bucket.flat for bucket in self._buckets]
         norm = torch.stack([flat_norm(flat) for flat in flats]).norm()
-        return flats, self._ledger.read(self._buckets[-1].sent[-self._ledger.size :], norm)
+        return flats, self._trailer.read(self._buckets[-1].sent[-self._trailer.size :], norm)

@@ -16,7 +16,9 @@ class SavedBuffers:
 
     def _pairs(self) -> Iterator[tuple[str, torch.Tensor, torch.Tensor]]:
         """A buffer that changed its shape is a cache, and is left alone."""
-        for name, buffer in self._model.named_buffers() if self._saved else ():
+        if not self._saved:
+            return
+        for name, buffer in self._model.named_buffers():
             if name in self._saved and buffer.shape == self._saved[name].shape:
                 yield name, buffer, self._saved[name]
 

@@ -82,7 +82,9 @@ def from_first_rank(produce: Callable[[], T]) -> T:
 
 
 def copy_from_first_rank(tensors: Iterable[torch.Tensor]) -> None:
-    for tensor in tensors if world_size() > 1 else ():
+    if world_size() == 1:
+        return
+    for tensor in tensors:
         values = tensor.detach().contiguous()
         dist.broadcast(values, src=0)
         tensor.detach().copy_(values)
@@ -92,9 +94,15 @@ def join_world(device: torch.device | str | None) -> torch.device:
     """Joins the process group that torchrun describes, if there is one, and picks this rank's device."""
     chosen = torch.device(device or ("cuda" if torch.cuda.is_available() else "cpu"))
     if chosen.type == "cuda":
-        chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0"))) if chosen.index is None else chosen
+        if chosen.index is None:
+            chosen = torch.device("cuda", int(os.environ.get("LOCAL_RANK", "0")))
         torch.cuda.set_device(chosen)
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and not dist.is_initialized():
         dist.init_process_group("nccl" if chosen.type == "cuda" else "gloo")
-        atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
+        atexit.register(_leave_world)
     return chosen
+
+
+def _leave_world() -> None:
+    if dist.is_initialized():
+        dist.destroy_process_group()

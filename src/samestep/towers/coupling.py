@@ -1,7 +1,7 @@
 """What lets a sample on one rank affect a sample on another: `sum`, `gather` and BatchNorm."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import ClassVar
 
@@ -26,12 +26,10 @@ class Coupling:
 
     @contextmanager
     def active(self) -> Iterator[None]:
-        several = collectives.world_size() > 1 or self._refusal
-        with (
-            replacing_batch_norm(partial(global_batch_norm, partial(self.sum, what="BatchNorm in training mode")))
-            if several
-            else nullcontext()
-        ):
+        with ExitStack() as stack:
+            if collectives.world_size() > 1 or self._refusal:
+                total = partial(self.sum, what="BatchNorm in training mode")
+                stack.enter_context(replacing_batch_norm(partial(global_batch_norm, total)))
             Coupling.current = self
             try:
                 yield
@@ -67,8 +65,10 @@ class Coupling:
     def offset(self, local: torch.Tensor) -> int:
         own = local[:0] if self._idle else local
         self._send(own, "towers.offset")
-        start = sum(collectives.row_counts(own)[: collectives.rank()]) if collectives.world_size() > 1 else 0
-        return 0 if self._idle else start
+        if collectives.world_size() == 1:
+            return 0
+        counts = collectives.row_counts(own)  # a collective, so an idle rank takes part too
+        return 0 if self._idle else sum(counts[: collectives.rank()])
 
     def first_non_finite(self) -> int:
         """The number of the first collective that this rank sent a NaN or Inf into."""

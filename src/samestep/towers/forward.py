@@ -9,6 +9,7 @@ import torch
 from torch import nn
 
 from samestep.towers import batches, collectives
+from samestep.towers.batches import Shares
 from samestep.towers.coupling import Coupling
 from samestep.towers.loader import Layout, shares_of
 from samestep.towers.seeding import derive, seeded
@@ -47,16 +48,19 @@ class Forward:
         self.coupling = Coupling(self.device, self._refusal(), idle_ranks, idle)
         if idle and not self.coupling.announce():
             return
-        own = shares.by_tower.get(tower, shares.stand_in) if shares and (idle or shares is batch) else batch
-        pieces = [own]
-        if self.micro_batch and (size := batches.num_rows(own)) > self.micro_batch:
-            pieces = [batches.rows(own, range(i, i + self.micro_batch)) for i in range(0, size, self.micro_batch)]
+        pieces = self._micro_batches(_rows_of_tower(batch, shares, tower))
         with seeded(derive(*key, tower), self.device), self.coupling.active():
             for index, piece in enumerate(pieces, start=1):
                 with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
                     result = function(self.model, batches.to_device(piece, self.device))
                 self.coupling.announce()
-                yield Piece(result, index == len(pieces), not idle)
+                yield Piece(result, last=index == len(pieces), counts=not idle)
+
+    def _micro_batches(self, batch: Any) -> list[Any]:
+        limit = self.micro_batch
+        if not limit or (size := batches.num_rows(batch)) <= limit:
+            return [batch]
+        return [batches.rows(batch, range(start, start + limit)) for start in range(0, size, limit)]
 
     def _refusal(self) -> str:
         if self.layout.fixed:
@@ -64,9 +68,24 @@ class Forward:
                 f"towers={self.layout.num_towers} runs each tower by itself. "
                 "Leave `towers` out, or use GroupNorm or a frozen BatchNorm"
             )
-        return (
-            "micro_batch cuts it up, which would change the result. Leave micro_batch out" if self.micro_batch else ""
-        )
+        if self.micro_batch:
+            return "micro_batch cuts it up, which would change the result. Leave micro_batch out"
+        return ""
+
+
+def _rows_of_tower(batch: Any, shares: Shares | None, tower: int) -> Any:
+    if shares is None:
+        return batch
+    if tower not in shares.by_tower:
+        return shares.stand_in
+    # Unless the towers are fixed, the script got this rank's rows, and may have changed or repacked them.
+    return shares.by_tower[tower] if shares is batch else batch
+
+
+def add_pair(figures: torch.Tensor, total: Any, count: Any) -> None:
+    """Adds a sum and its count to a tensor of two, without waiting for the device."""
+    for column, value in enumerate((total, count)):
+        figures[column] += value.detach().reshape(()) if torch.is_tensor(value) else value
 
 
 def sum_and_count(result: Any, what: str) -> tuple[Any, Any]:

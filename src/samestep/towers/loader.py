@@ -29,7 +29,9 @@ class Layout:
         """`load` makes a batch of some rows of the global one, for a tower."""
         wanted = {tower: batches.share(size, self.num_towers, tower) for tower in self.own}
         by_tower = {tower: load(rows, tower) for tower, rows in wanted.items() if rows}
-        return Shares(size, by_tower, None if by_tower or self.fixed else load(range(1), 0))
+        if by_tower or self.fixed:
+            return Shares(size, by_tower)
+        return Shares(size, by_tower, stand_in=load(range(1), 0))
 
 
 @dataclass
@@ -46,11 +48,13 @@ class _Batches:
     _orders: dict[int, Sequence[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
-        return (len(self.dataset) + (0 if self.drop_last else self.batch_size - 1)) // self.batch_size
+        num_full, rest = divmod(len(self.dataset), self.batch_size)
+        return num_full + 1 if rest and not self.drop_last else num_full
 
     def _order(self, epoch: int) -> Sequence[int]:
         if epoch not in self._orders:
-            size, generator = len(self.dataset), torch.Generator().manual_seed(self.seed + epoch)
+            size = len(self.dataset)
+            generator = torch.Generator().manual_seed(self.seed + epoch)
             self._orders = {epoch: torch.randperm(size, generator=generator).numpy() if self.shuffle else range(size)}
         return self._orders[epoch]
 
@@ -91,7 +95,8 @@ class Loader:
             raise ValueError("an IterableDataset has no indices to shuffle: shuffle inside it, and pass shuffle=False")
         if taken := {"sampler", "batch_sampler", "generator", "in_order"}.intersection(worker_options):
             raise ValueError(f"Towers decides the order itself, so it takes no {taken.pop()}: pass shuffle and seed")
-        self.dataset, self.batch_size = dataset, batch_size
+        self.dataset = dataset
+        self.batch_size = batch_size
         self.epoch = self.position = 0
         self._interrupted = False
         self._steps_taken = steps_taken
@@ -109,19 +114,27 @@ class Loader:
 
     def __iter__(self) -> Iterator[Any]:
         if self._interrupted:  # the script left the last epoch early
-            self.epoch, self.position = self.epoch + 1, 0
+            self._next_epoch()
         self._interrupted = True
         self._generator.manual_seed(derive(self._batches.seed, self.epoch))
-        start, steps_before = self.position, self._steps_taken()
+        start = self.position
+        steps_before = self._steps_taken()
+        source = self._stream if self._streaming else self._indexed
         try:
-            for shares in self._stream() if self._streaming else self._indexed():
+            for shares in source():
                 self.position += 1
                 yield hand_out(shares, self._batches.layout)
         except GeneratorExit:
             if self._steps_taken() == steps_before:  # only a peek
-                self.position, self._interrupted = start, False
+                self.position = start
+                self._interrupted = False
             raise
-        self.epoch, self.position, self._interrupted = self.epoch + 1, 0, False
+        self._next_epoch()
+        self._interrupted = False
+
+    def _next_epoch(self) -> None:
+        self.epoch += 1
+        self.position = 0
 
     def _indexed(self) -> Iterator[Shares]:
         self._numbers[:] = range(self.epoch * len(self) + self.position, (self.epoch + 1) * len(self))
@@ -129,7 +142,8 @@ class Loader:
 
     def _stream(self) -> Iterator[Shares]:
         """Every rank reads the whole stream, and collates its own rows of each batch."""
-        seed, start = self._batches.seed, self.position
+        seed = self._batches.seed
+        start = self.position
         if hasattr(self.dataset, "set_epoch"):
             self.dataset.set_epoch(self.epoch)
         with seeded(derive(seed, self.epoch)):
@@ -157,7 +171,9 @@ class Loader:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         if state["settings"] != self._settings():
             raise ValueError(f"the checkpoint's loader had {state['settings']}, and this one has {self._settings()}")
-        self.epoch, self.position, self._interrupted = state["epoch"], state["position"], False
+        self.epoch = state["epoch"]
+        self.position = state["position"]
+        self._interrupted = False
 
 
 def hand_out(shares: Shares, layout: Layout) -> Any:

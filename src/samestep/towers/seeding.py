@@ -19,7 +19,9 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     generators = [torch.default_generator]
     if device is not None and device.type == "cuda":
         generators.append(torch.cuda.default_generators[device.index])
-    before = [generator.get_state() for generator in generators], random.getstate(), np.random.get_state()
+    torch_states = [generator.get_state() for generator in generators]
+    python_state = random.getstate()
+    numpy_state = np.random.get_state()
     for generator in generators:
         generator.manual_seed(seed)
     random.seed(seed)
@@ -27,7 +29,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     try:
         yield
     finally:
-        for generator, state in zip(generators, before[0]):
+        for generator, state in zip(generators, torch_states):
             generator.set_state(state)
-        random.setstate(before[1])
-        np.random.set_state(before[2])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)

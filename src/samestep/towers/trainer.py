@@ -17,15 +17,17 @@ from samestep.towers.buckets import Buckets
 from samestep.towers.buffers import SavedBuffers
 from samestep.towers.coupling import Coupling
 from samestep.towers.evaluation import evaluate
-from samestep.towers.forward import Forward, Function, sum_and_count
-from samestep.towers.ledger import Totals
+from samestep.towers.forward import Forward, Function, add_pair, sum_and_count
 from samestep.towers.loader import Layout, Loader, hand_out
 from samestep.towers.setup import check_arguments, fix_the_bits
+from samestep.towers.trailer import Totals
 from samestep.towers.tree import Tree
 
 # For float16. It multiplies a sum, not a mean, so it starts lower than GradScaler's.
 FIRST_LOSS_SCALE = 256.0
 STEPS_TO_DOUBLE_SCALE = 1000
+CLIP_EPSILON = 1e-6  # as in torch.nn.utils.clip_grad_norm_
+SHAPES_IN_IDENTITY = 4  # every random draw depends on this, so another value changes a resumed run
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,12 @@ class Towers:
         check_arguments(model, optimizer, clip_norm, towers, micro_batch, autocast)
         if towers:
             fix_the_bits()
-        self.model, self.optimizer, self.clip_norm = model, optimizer, clip_norm
+        self.model = model
+        self.optimizer = optimizer
+        self.clip_norm = clip_norm
         chosen = collectives.join_world(device)
-        self.rank, self.world_size = collectives.rank(), collectives.world_size()
+        self.rank = collectives.rank()
+        self.world_size = collectives.world_size()
         model.to(chosen)
         for parameter in self._outside_model():
             parameter.data = parameter.data.to(chosen)
@@ -73,7 +78,8 @@ class Towers:
         self.device = self._parameters()[0].device
         self.seed = collectives.from_first_rank(torch.initial_seed) if seed is None else seed
         self.num_steps = 0  # skipped ones included
-        self._loss_scale, self._num_good_steps = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0, 0
+        self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
+        self._num_good_steps = 0
         num_towers = towers or self.world_size
         layout = Layout(num_towers, batches.share(num_towers, self.world_size, self.rank), fixed=bool(towers))
         self._forward = Forward(model, layout, self.device, micro_batch, autocast)
@@ -85,7 +91,7 @@ class Towers:
         self._equal = {id(tensor): tensor for tensor in [*model.parameters(), *self._outside_model()]}
         collectives.copy_from_first_rank([*self._equal.values(), *model.buffers()])
         # Two networks that take turns must not draw the same noise.
-        self._identity = [tuple(parameter.shape) for parameter in model.parameters()][:4]
+        self._identity = [tuple(parameter.shape) for parameter in model.parameters()][:SHAPES_IN_IDENTITY]
 
     def loader(
         self,
@@ -148,7 +154,7 @@ class Towers:
         else:
             if self._forward.layout.fixed:
                 buffers.require_unchanged()
-            clipping = min(1.0, self.clip_norm / (result.grad_norm + 1e-6)) if self.clip_norm else 1.0
+            clipping = min(1.0, self.clip_norm / (result.grad_norm + CLIP_EPSILON)) if self.clip_norm else 1.0
             torch._foreach_mul_(flats, clipping / (result.count * self._loss_scale))
             self._update(reducer, totals.used)
         self._clear_gradients()
@@ -200,28 +206,33 @@ class Towers:
                         reducer.before_last_backward()
                     if getattr(total, "requires_grad", False):
                         total.backward(torch.full_like(total, self._loss_scale if piece.counts else 0.0))
-                    for column, value in enumerate((total, count) if piece.counts else ()):
-                        figures[column] += value.detach().reshape(()) if torch.is_tensor(value) else value
+                    if piece.counts:
+                        add_pair(figures, total, count)
             reducer.end_tower(tower, figures)
 
     def _judge(self, totals: Totals) -> StepResult:
-        sums, counts, norms, summed_norm = totals.sums, totals.counts, totals.norms, totals.summed_norm
-        count, scale = sum(counts), self._loss_scale
-        if min(counts) < 0:
-            raise ValueError(f"the loss's count must not be negative; the towers returned {counts}")
-        bad = [tower for tower, row in enumerate(zip(sums, counts, norms)) if not all(map(math.isfinite, row))]
-        if not bad and not math.isfinite(summed_norm):
-            bad = [norms.index(max(norms))]
-        if len(bad) > 1 and not self._forward.layout.fixed:
-            bad = self._first_to_send_one(bad, sums)
+        if min(totals.counts) < 0:
+            raise ValueError(f"the loss's count must not be negative; the towers returned {totals.counts}")
+        global_count = sum(totals.counts)
+        scale = self._loss_scale
+        bad = self._non_finite_towers(totals)
         return StepResult(
-            loss=sum(sums) / (count or 1),
-            count=count,
-            grad_norm=summed_norm / scale / (count or 1),
-            tower_grad_norms=tuple(norm / scale / (own or 1) for norm, own in zip(norms, counts)),
-            skipped=bool(bad) or not count,
+            loss=sum(totals.sums) / (global_count or 1),
+            count=global_count,
+            grad_norm=totals.summed_norm / scale / (global_count or 1),
+            tower_grad_norms=tuple(norm / scale / (count or 1) for norm, count in zip(totals.norms, totals.counts)),
+            skipped=bool(bad) or not global_count,
             non_finite_towers=tuple(bad),
         )
+
+    def _non_finite_towers(self, totals: Totals) -> list[int]:
+        rows = zip(totals.sums, totals.counts, totals.norms)
+        bad = [tower for tower, row in enumerate(rows) if not all(map(math.isfinite, row))]
+        if not bad and not math.isfinite(totals.summed_norm):  # only the sum overflowed
+            return [totals.norms.index(max(totals.norms))]
+        if len(bad) > 1 and not self._forward.layout.fixed:
+            return self._first_to_send_one(bad, totals.sums)
+        return bad
 
     def _first_to_send_one(self, bad: list[int], sums: list[float]) -> list[int]:
         """BatchNorm and the helpers spread a NaN to every rank, so ask who had it first."""
@@ -242,10 +253,15 @@ class Towers:
         self.optimizer.step()
 
     def _adjust_loss_scale(self, overflow: bool) -> None:
-        if self._forward.autocast == torch.float16:
-            self._num_good_steps = 0 if overflow else self._num_good_steps + 1
-            if overflow or self._num_good_steps % STEPS_TO_DOUBLE_SCALE == 0:
-                self._loss_scale *= 0.5 if overflow else 2
+        if self._forward.autocast != torch.float16:
+            return
+        if overflow:
+            self._num_good_steps = 0
+            self._loss_scale /= 2
+            return
+        self._num_good_steps += 1
+        if self._num_good_steps % STEPS_TO_DOUBLE_SCALE == 0:
+            self._loss_scale *= 2
 
     def state_dict(self) -> dict[str, Any]:
         return {
@@ -266,7 +282,8 @@ class Towers:
         self.optimizer.load_state_dict(state["optimizer"])
         for parameter, values in zip(self._outside_model(), state["outside_model"], strict=True):
             parameter.detach().copy_(values)
-        self.seed, self.num_steps = state["seed"], state["num_steps"]
+        self.seed = state["seed"]
+        self.num_steps = state["num_steps"]
         if self._forward.autocast == torch.float16:
             self._loss_scale, self._num_good_steps = state["loss_scale"]
 

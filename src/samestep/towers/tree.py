@@ -1,5 +1,6 @@
 """Sums the towers' gradients in one fixed binary tree, so that the bits do not depend on who adds what."""
 
+import math
 from collections.abc import Callable, Iterator
 
 import torch
@@ -8,12 +9,12 @@ import torch.distributed as dist
 from samestep.towers import collectives
 from samestep.towers.batches import share
 from samestep.towers.buckets import flat_norm, views_into, wide_dtype
-from samestep.towers.ledger import Ledger, Totals
+from samestep.towers.trailer import Totals, Trailer
 
 
 def halves(node: range) -> tuple[range, range]:
     """A node of the tree is a run of towers. Its left child is the largest power of two that is shorter."""
-    middle = 1 << (len(node) - 1).bit_length() - 1
+    middle = 2 ** ((len(node) - 1).bit_length() - 1)
     return node[:middle], node[middle:]
 
 
@@ -30,7 +31,9 @@ def add_up(node: range, known: dict[range, torch.Tensor], spare: Callable[[torch
     """Replaces every pair of known siblings below `node` by their sum. Says whether `node` itself is known."""
     if node not in known and len(node) > 1:
         left, right = halves(node)
-        if all([add_up(left, known, spare), add_up(right, known, spare)]):
+        left_known = add_up(left, known, spare)
+        right_known = add_up(right, known, spare)
+        if left_known and right_known:
             known[node] = known.pop(left).add_(known[right])
             spare(known.pop(right))
     return node in known
@@ -42,11 +45,12 @@ class Tree:
         if len(dtypes) > 1:
             raise ValueError(f"with towers={num_towers}, all parameters must be summed in one type, not {dtypes}")
         self.parameters = parameters
-        self._root, self._num_ranks = range(num_towers), collectives.world_size()
+        self._root = range(num_towers)
+        self._num_ranks = collectives.world_size()
         self._size = sum(parameter.numel() for parameter in parameters)
-        self._ledger = Ledger(num_towers, len(parameters))
-        self._ledger_space = slice(self._size, self._size + self._ledger.size)
-        self._chunk = -(-self._ledger_space.stop // self._num_ranks)
+        self._trailer = Trailer(num_towers, len(parameters))
+        self._trailer_space = slice(self._size, self._size + self._trailer.size)
+        self._chunk = math.ceil(self._trailer_space.stop / self._num_ranks)
         self._total = parameters[0].new_zeros(self._chunk * self._num_ranks, dtype=dtypes.pop())
         self.views = views_into(self._total, parameters)
         self._views: dict[int, list[torch.Tensor]] = {}
@@ -74,8 +78,8 @@ class Tree:
         torch._foreach_copy_(self._views[id(flat)], gradients)
         for parameter in self.parameters:
             parameter.grad = None
-        self._ledger.write(
-            flat[self._ledger_space], tower, torch.cat([sum_and_count, flat_norm(flat[: self._size])[None]]), used
+        self._trailer.write(
+            flat[self._trailer_space], tower, torch.cat([sum_and_count, flat_norm(flat[: self._size])[None]]), used
         )
         self._known[range(tower, tower + 1)] = flat
         add_up(self._root, self._known, self._spare.append)
@@ -91,7 +95,7 @@ class Tree:
         else:
             self._exchange()
         gradients = self._total[: self._size]
-        return [gradients], self._ledger.read(self._total[self._ledger_space], flat_norm(gradients))
+        return [gradients], self._trailer.read(self._total[self._trailer_space], flat_norm(gradients))
 
     def _exchange(self) -> None:
         """Each rank gets one slice of every subtree, finishes the tree for that slice, and shares the result."""

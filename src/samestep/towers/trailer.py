@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import torch
 
-COLUMNS = 3
+COLUMNS = 3  # a tower's sum, count and gradient norm
 
 
 @dataclass(frozen=True)
@@ -17,8 +17,11 @@ class Totals:
 
 
 @dataclass(frozen=True)
-class Ledger:
-    """Each tower writes its own row and zeros elsewhere, so adding the towers' ledgers is exact."""
+class Trailer:
+    """The layout of the values that follow the gradients in a message.
+
+    Each tower writes its own row and zeros elsewhere, so adding the towers' trailers is exact.
+    """
 
     num_towers: int
     num_parameters: int
