@@ -27,7 +27,7 @@ def test_a_rule_and_its_page_are_found_explained_and_allowed(cli, tmp_path, monk
     assert (finding["cause"], "lr=0" in finding["locations"][0]["text"]) == ("rate-is-zero", True)
     assert {"cause": "rate-is-zero", "status": "failed", "reason": ""} in report["rules"]
     assert "Step the scheduler once" in cli("explain", "rate-is-zero").stdout
-    assert "note[rate-is-zero]" in cli("judge", "--allow=rate-is-zero", report["folder"]).stdout
+    assert "allowed[rate-is-zero]" in cli("judge", "--allow=rate-is-zero", report["folder"]).stdout
 
 
 def test_the_experiment_on_the_page_is_the_one_in_the_source():

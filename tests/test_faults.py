@@ -149,8 +149,8 @@ FAULTS = {
     ),
     "dataset-differs/labels numbered by each shard": dict(
         shuffled_shard(96),
-        data="labels = Y[rank::world].tolist()  # here\nids = list(dict.fromkeys(labels))\n"
-        "dataset = TensorDataset(X[rank::world], torch.tensor([ids.index(label) for label in labels]))",
+        data="labels = Y[rank::world].tolist()\nids = list(dict.fromkeys(labels))\n"
+        "dataset = TensorDataset(X[rank::world], torch.tensor([ids.index(label) for label in labels]))  # here",
     ),
     "rng-shared/torch": dict(loss="loss = F.cross_entropy(model(x + torch.randn_like(x)), y)  # here"),
     "rng-shared/numpy": dict(

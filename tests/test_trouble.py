@@ -142,7 +142,8 @@ def test_a_signal_leaves_no_process_and_no_report(workspace, number):
         assert process.poll() is None
         time.sleep(0.05)
     started = [child.pid for child in psutil.Process(process.pid).children(recursive=True)]
-    assert len(started) == 5  # the keeper, two ranks, and a daemon of each
+    # The reference was started early, but waits for its turn before it starts a daemon of its own.
+    assert [psutil.Process(pid).name() for pid in started].count("sleep") == 2
     process.send_signal(number)
     assert process.wait(60) == (-number if number == signal.SIGKILL else 128 + number)
     deadline = time.monotonic() + 30
@@ -170,7 +171,7 @@ def test_the_disk_estimate_counts_what_each_small_tensor_costs(check):
     net = "net = nn.Sequential(nn.Linear(10, 4), *(nn.LayerNorm(4) for _ in range(50)))"
     report = check(script(net=net), keep=True)
     used = sum(
-        path.stat().st_blocks * 512
+        path.lstat().st_blocks * 512
         for run in ("tensors", "1-*", "2-*")
         for path in Path(report.folder).glob(f"{run}/*")
     )

@@ -27,9 +27,9 @@ from samestep.launch.processes import end_descendants
 from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import reader
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, rank_environment
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, exit_statuses, rank_environment
 
-# These run nothing of the user's before the framework is imported, but for the top of the script. A wrapper may.
+# Only Python can be held. A wrapper in another language would do its work beside the run before it.
 DIRECT_PROGRAMS = ("python", "torchrun", "accelerate")
 WAITING_BYTES = 4 << 30  # free memory for each waiting process: several times its own, so that the run keeps its room
 
@@ -145,6 +145,8 @@ class Runner:
     def _is_outdated(self, waiting: _Started, job: Job) -> bool:
         if waiting.downloads != self._downloads():
             return True  # it would fetch them again
+        if exit_statuses(waiting.folder):
+            return True  # it ended before its turn
         return waiting.job.plan.mode == job.plan.mode and _fixed_at_start(waiting.job) != _fixed_at_start(job)
 
     def _release(self, job: Job) -> _Started | None:

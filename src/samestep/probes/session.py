@@ -32,13 +32,12 @@ from samestep.recording.events import (
     Start,
     ThreadFailure,
 )
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, WORLD_VARIABLE, Changes, Plan
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, WORLD_VARIABLE, Changes, Plan
 from samestep.recording.store import Store
 from samestep.recording.writer import Writer
 
 # With the observers off, only the message tells that a rank failed because another had.
 PEER_IS_GONE = re.compile("Connection (closed|reset) by peer")
-RELEASE_POLL_SECONDS = 0.01
 
 
 class Session:
@@ -80,12 +79,10 @@ class Session:
     def changes(self) -> Changes:
         return self.plan.changes
 
-    def wait_for_release(self) -> None:
-        """For a run that was started early. The parent ends it if it is not needed after all."""
-        while not (self.folder / RELEASE_FILE).exists():
-            time.sleep(RELEASE_POLL_SECONDS)
-        self.plan = Plan.load(self.folder / RELEASE_FILE)
-        self.step = self.plan.start_step
+    def follow(self, plan: Plan) -> None:
+        """A run that was started early gets its whole plan only now."""
+        if self.plan.held:
+            self.plan, self.step = plan, plan.start_step
 
     @property
     def first_observed_step(self) -> int:

@@ -10,14 +10,11 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
+from samestep.probes.holding import Hold
 from samestep.recording.plan import PLAN_VARIABLE, Plan
 
 if TYPE_CHECKING:
     from samestep.probes.session import Session
-
-LAUNCHERS = ("torchrun", "accelerate")  # they need no more of the plan to start their workers, which wait instead
-# What a framework imports by itself once a script trains. It takes as long as the framework's own import.
-IMPORTED_LATER = {"torch": ["torch._dynamo"], "tensorflow": []}
 
 
 @functools.cache
@@ -27,7 +24,7 @@ def _session() -> "Session":
     from samestep.probes.session import Session
     from samestep.probes.unsupported import refusals
 
-    session = Session(PLAN)
+    session = Session(HOLD.plan)
     patch.apply([*session.watch_for_the_end(), *refusals(session)])
     return session
 
@@ -35,22 +32,20 @@ def _session() -> "Session":
 def _probe(framework: ModuleType) -> None:
     session = _session()
     importlib.import_module(f"samestep.probes.{framework.__name__}.install").install(session)
-    if session.plan.held and os.path.basename(sys.argv[0]) not in LAUNCHERS:
-        with session.mute():
-            for module in IMPORTED_LATER[framework.__name__]:
-                importlib.import_module(module)
-        session.wait_for_release()
+    with session.mute():
+        HOLD.after_import(framework.__name__)
+    session.follow(HOLD.plan)
 
 
 if PLAN_VARIABLE in os.environ:
-    PLAN = Plan.load(os.environ[PLAN_VARIABLE])
+    HOLD = Hold(Plan.load(os.environ[PLAN_VARIABLE]))
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
-    if PLAN.writable:
+    if HOLD.plan.writable:
         from samestep.probes.write_guard import refuse_writes_outside
 
-        refuse_writes_outside(PLAN.writable)
+        refuse_writes_outside(HOLD.plan.writable)
     wrapt.register_post_import_hook(_probe, "torch")
     wrapt.register_post_import_hook(_probe, "tensorflow")
     wrapt.register_post_import_hook(lambda _: _session(), "jax")

@@ -248,7 +248,7 @@ class Census(Event):
     dataset: int
     samples: tuple[tuple[str, ...], ...]
     complete: bool
-    site: Site | None = None
+    site: Site | None = None  # where the dataset hands out a sample, or else where it was made
 
 
 @dataclass(frozen=True)

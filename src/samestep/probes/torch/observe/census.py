@@ -16,7 +16,7 @@ MAX_SAMPLES = 2048
 MAX_SECONDS = 1.5
 
 
-def take_census(session: Session, number: int, dataset: Any, generators: Generators) -> None:
+def take_census(session: Session, number: int, dataset: Any, generators: Generators, made_at: Site | None) -> None:
     samples: list[tuple[str, ...]] = []
     random_fields: set[int] = set()
     complete = threading.Event()
@@ -51,7 +51,7 @@ def take_census(session: Session, number: int, dataset: Any, generators: Generat
     reader.join(MAX_SECONDS)
     finished = complete.is_set()
     steady = tuple(tuple("" if i in random_fields else d for i, d in enumerate(fields)) for fields in list(samples))
-    session.emit(Census(session.step, number, steady, finished, _last_line(session, dataset)))
+    session.emit(Census(session.step, number, steady, finished, _last_line(session, dataset) or made_at))
 
 
 def _last_line(session: Session, dataset: Any) -> Site | None:

@@ -8,12 +8,13 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
-from torch.utils.data import DataLoader, IterableDataset, RandomSampler
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset, RandomSampler
 
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import EVALUATION_BATCHES, Pacer, Pass
 from samestep.probes.patch import Original, Patch, replace_in
 from samestep.probes.session import Session
+from samestep.probes.sites import caller
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.census import take_census
 from samestep.probes.torch.observe.samples import Capture, CapturedBatch, random_state
@@ -28,6 +29,7 @@ SHUFFLES = (
     ("random", "shuffle"),
     ("numpy.random", "shuffle"),
     ("numpy.random", "permutation"),
+    ("numpy.random", "default_rng"),  # its methods cannot be patched
     ("sklearn.model_selection", "train_test_split"),
 )
 # Given a loader and a pass's key: the recorded batches to use instead of its own, if there are any.
@@ -43,7 +45,7 @@ class Loaders:
         self._created: weakref.WeakKeyDictionary[DataLoader, tuple[Loader, int]] = weakref.WeakKeyDictionary()
         self._passes: weakref.WeakKeyDictionary[DataLoader, Pass] = weakref.WeakKeyDictionary()
         self._ordinals: Counter[Any] = Counter()
-        self._sampler_sites: dict[int, Site | None] = {}
+        self._made_at: dict[int, Site | None] = {}  # samplers and datasets
         self._datasets: list[tuple[Any, list[Pass]]] = []
         self.after_fetch: list[Callable[[Pass], None]] = []
         self.with_batch: list[Callable[[Pass, Any], None]] = []
@@ -51,9 +53,9 @@ class Loaders:
             session.at_finish.append(self._take_censuses)
 
     def patches(self) -> list[Patch]:
-        def sampler_created(original: Original, sampler: Any, *args: Any, **kwargs: Any) -> None:
-            self._sampler_sites[id(sampler)] = self._session.sites.here()
-            original(sampler, *args, **kwargs)
+        def created(original: Original, made: Any, /, *args: Any, **kwargs: Any) -> None:
+            self._made_at[id(made)] = self._session.sites.here()
+            original(made, *args, **kwargs)
 
         def subclassed(kind: type[DataLoader], /, **kwargs: Any) -> None:
             super(DataLoader, kind).__init_subclass__(**kwargs)
@@ -67,22 +69,26 @@ class Loaders:
             with self._session.mute():
                 original(*args, **kwargs)
 
-        def shuffling(original: Original, *args: Any, **kwargs: Any) -> Any:
-            session = self._session
-            if session.step == 1 and not session.muted and not session.count("shuffle", site := session.sites.here()):
-                session.emit(Landmark(session.step, "shuffle", site))
-            return original(*args, **kwargs)
-
         return [
-            *(Patch(module, name, shuffling) for module, name in SHUFFLES),
+            *(Patch(module, name, self._shuffle, optional=True) for module, name in SHUFFLES),
             Patch("torch.utils.data", "DataLoader.__init__", self._create),
             Patch("torch.utils.data", "DataLoader.__iter__", self._iterate),
             Patch("torch.utils.data", "DataLoader._get_iterator", self._iterate),  # subclasses call it directly
             Patch("torch.utils.data", "DataLoader.__len__", self._length),
             Patch("torch.utils.data", "DataLoader._index_sampler", self._index_sampler),
-            Patch("torch.utils.data", "DistributedSampler.__init__", sampler_created),
+            Patch("torch.utils.data", "DistributedSampler.__init__", created),
+            Patch("torch.utils.data", "TensorDataset.__init__", created),
             Patch("torch.utils.data._utils.worker", "_worker_loop", work),
         ]
+
+    def _shuffle(self, original: Original, /, *args: Any, **kwargs: Any) -> Any:
+        """Notes the script's own lines that may reorder its data, before it has a loader."""
+        session = self._session
+        if not self._ordinals and not session.muted and session.sites.user_file(caller().f_code.co_filename):
+            site = session.sites.here()
+            if not session.count("shuffle", site):
+                session.emit(Landmark(session.step, "shuffle", site))
+        return original(*args, **kwargs)
 
     def _create(self, original: Original, loader: DataLoader, *args: Any, **kwargs: Any) -> None:
         original(loader, *args, **kwargs)
@@ -166,7 +172,7 @@ class Loaders:
         site = session.sites.here()
         current = self._passes[loader] = Pass(self._key(str(site)))
         samplers = _samplers(loader)
-        made_at = [self._sampler_sites.get(id(sampler)) for sampler in samplers]
+        made_at = [self._made_at.get(id(entry)) for entry in samplers if isinstance(entry, DistributedSampler)]
         sites = [*made_at, self._created[loader][0].site if loader in self._created else None, site]
         with session.mute():
             session.emit(
@@ -225,7 +231,7 @@ class Loaders:
             if any(entry.fetched and not entry.evaluating for entry in passes)
         ]
         for number, dataset in trained[:MAX_CENSUSES]:
-            take_census(self._session, number, dataset, self._generators)
+            take_census(self._session, number, dataset, self._generators, self._made_at.get(id(dataset)))
 
     def fetch(self, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
         session = self._session
