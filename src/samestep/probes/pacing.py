@@ -10,10 +10,10 @@ from samestep.probes.session import Session
 from samestep.recording.events import Skip
 from samestep.recording.store import digest
 
-TAIL_STEPS = 2
+TAIL_STEPS = 2  # kept at the end of a shortened pass, where the last, uneven batch is
 MAX_EXTRA_STEPS = 40  # loader workers fetch ahead, so an epoch's tail can be this far off
-MAX_STEPS_TO_HANG = 150
-EVALUATION_BATCHES = 16
+MAX_STEPS_TO_HANG = 150  # bounds the wait for the shortest rank to run out of data
+EVALUATION_BATCHES = 16  # kept at the start of a long evaluation, so that its metrics can still be compared
 
 
 @dataclass
@@ -58,17 +58,24 @@ class Pacer:
         if session.replaying:
             return session.step >= (session.plan.last_step or 0)
         num_left = self._steps_left
-        self._updates[optimizer] += session.step >= session.plan.from_step
-        training = [entry for entry in self._fetching.values() if not entry.evaluating]
-        self._fetching.clear()
-        for entry in training:
-            entry.batches_per_step, entry.fetched_at_step = entry.fetched - entry.fetched_at_step, entry.fetched
-        if training and training[-1] not in self._epochs and session.step >= session.plan.from_step:
+        is_compared = session.step >= session.plan.from_step
+        self._updates[optimizer] += 1 if is_compared else 0
+        training = self._end_fetching()
+        if is_compared and training and training[-1] not in self._epochs:
             self._epochs.append(training[-1])
         if len(self._epochs) > 1 and self._second_epoch_began is None:
             self._second_epoch_began = num_left
         # Wait for the last of several optimizers to take its turn.
         return self._steps_left <= 0 and (self._round_complete() or self._steps_left < -1) and self._seen_enough()
+
+    def _end_fetching(self) -> list[Pass]:
+        """Notes how many batches each pass gave to this step, and returns those that gave any."""
+        training = [entry for entry in self._fetching.values() if not entry.evaluating]
+        self._fetching.clear()
+        for entry in training:
+            entry.batches_per_step = entry.fetched - entry.fetched_at_step
+            entry.fetched_at_step = entry.fetched
+        return training
 
     def _round_complete(self) -> bool:
         return max(self._updates.values()) - min(self._updates.values()) != 1
@@ -90,10 +97,11 @@ class Pacer:
         """The sampler's batches, less one stretch in the middle if the pass is long."""
         current.length = len(batches)
         (self._session.folder / f"length-{digest(current.key.encode())}-{len(batches)}").touch()
-        position, skipped = 0, not self._session.plan.shorten
+        position = 0
+        may_skip = self._session.plan.shorten
         while position < len(batches):
-            if not skipped and (count := self._num_to_skip(current, position, len(batches))) is not None:
-                skipped = True
+            if may_skip and (count := self._num_to_skip(current, position, len(batches))) is not None:
+                may_skip = False
                 if count:
                     current.skipped = min(count, len(batches) - position)
                     self._session.emit(Skip(self._session.step, current.key, current.skipped))

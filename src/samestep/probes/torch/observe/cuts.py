@@ -19,7 +19,7 @@ from samestep.recording.store import digest
 CUTS = {"slice", "select", "split", "split_with_sizes", "narrow", "chunk", "tensor_split", "unbind"}
 PICKS = {"index", "index_select"}
 COPIES = {"_to_copy", "clone", "cat", "constant_pad_nd", "masked_fill", *PICKS}
-MAX_FOLLOWED = 2048
+MAX_FOLLOWED = 2048  # bounds the memory of a long run; the oldest tensors are forgotten
 
 
 class Followed(NamedTuple):

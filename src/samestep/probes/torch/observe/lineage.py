@@ -10,7 +10,7 @@ from samestep.recording.events import Read, Site
 
 STATISTICS = {"mean", "std", "var", "std_mean", "var_mean", "sum", "max", "min", "amax", "amin", "median"}
 COUNTING = {"arange", "eye"}
-MAX_READS_PER_LINE = 512
+MAX_READS_PER_LINE = 512  # in one step: a loop over a tensor's values would flood the recording
 
 
 class Lineage:
@@ -25,17 +25,24 @@ class Lineage:
         if not (self._statistics or self._counted or self._shared or name in STATISTICS or name in COUNTING):
             return
         keys = [compat.storage_key(tensor) for tensor in operands]
-        origin = next((self._statistics[key] for key in keys if key in self._statistics), None)
-        if origin is None and name in STATISTICS and len(operands) == 1 and _reduces_rows(operands[0], args):
-            origin = self._session.sites.here(), len(operands[0])
-        counted = name in COUNTING or (bool(keys) and all(key in self._counted for key in keys))
-        for output in outputs:
-            if origin:
-                self._statistics[compat.storage_key(output)] = origin
-            if self._shared.intersection(keys):
-                self._shared.add(compat.storage_key(output))
-            if counted:
-                self._counted.add(compat.storage_key(output))
+        results = [compat.storage_key(tensor) for tensor in outputs]
+        if origin := self._statistic_behind(name, args, operands, keys):
+            self._statistics.update(dict.fromkeys(results, origin))
+        if self._shared.intersection(keys):
+            self._shared.update(results)
+        if name in COUNTING or (keys and self._counted.issuperset(keys)):
+            self._counted.update(results)
+
+    def _statistic_behind(
+        self, name: str, args: tuple[Any, ...], operands: list[torch.Tensor], keys: list[Any]
+    ) -> tuple[Site | None, int] | None:
+        """The line that reduced a batch's rows for this op, or is doing so now, and how many rows it had."""
+        for key in keys:
+            if key in self._statistics:
+                return self._statistics[key]
+        if name in STATISTICS and len(operands) == 1 and _reduces_rows(operands[0], args):
+            return self._session.sites.here(), len(operands[0])
+        return None
 
     def shared(self, tensors: list[torch.Tensor]) -> None:
         """A statistic that went through a collective is no longer the shard's."""
@@ -45,7 +52,8 @@ class Lineage:
 
     def read(self, tensor: torch.Tensor, *values: Any) -> None:
         """The script took these numbers out of a tensor."""
-        session, site = self._session, self._session.sites.here()
+        session = self._session
+        site = self._session.sites.here()
         if not isinstance(values[0], complex) and session.count("read", site) < MAX_READS_PER_LINE:
             session.emit(
                 Read(session.step, site, tuple(map(float, values)), compat.storage_key(tensor) in self._shared)
@@ -65,5 +73,8 @@ def _reduces_rows(operand: torch.Tensor, args: tuple[Any, ...]) -> bool:
     if not operand.dim() or not operand.is_floating_point() or operand.requires_grad:
         return False
     dims = args[1] if len(args) > 1 else None
-    dims = [dims] if type(dims) is int else dims if isinstance(dims, (list, tuple)) else None
-    return not dims or any(dim % operand.dim() == 0 for dim in dims)
+    if type(dims) is int:
+        dims = [dims]
+    if not isinstance(dims, (list, tuple)) or not dims:  # it reduces every axis
+        return True
+    return any(dim % operand.dim() == 0 for dim in dims)

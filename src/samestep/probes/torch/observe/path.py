@@ -5,7 +5,7 @@ import os
 from samestep.probes.session import Session
 from samestep.recording.events import ModuleCall, Site
 
-MAX_LENGTH = 4096
+MAX_LENGTH = 4096  # a recurrent model may call its cell without end
 
 
 class Path:

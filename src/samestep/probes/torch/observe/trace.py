@@ -2,17 +2,28 @@
 
 import io
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.tensors import from_array, summarise, tensors_in, to_array
+from samestep.recording import names
 from samestep.recording.events import MAX_REDUCTIONS_PER_STEP, Blob, Op, Scaling, Site
 
-MAX_STORED_SIZE = 4096
+MAX_STORED_SIZE = 4096  # outputs that a later replay may put in place are small, such as a batch's mean
+MAX_OPERANDS = 4  # that are summarised; an op such as cat may have hundreds
 UNINITIALISED = ("empty", "new_empty", "resize")
+
+
+class Origin(NamedTuple):
+    """Where an op comes from. A backward op has the line and module of its forward op."""
+
+    key: str
+    site: Site | None
+    module: str
+    backward: bool = False
 
 
 class Tracer:
@@ -41,10 +52,11 @@ class Tracer:
             and session.count("reduction") < MAX_REDUCTIONS_PER_STEP
         ):
             site = session.sites.here()
-            self._emit(name, f"{_place(site)}|{name}", site, self._module(), operands, outputs)
+            self._emit(name, Origin(f"{_place(site)}|{name}", site, self._module()), operands, outputs)
 
     def scaling(self, name: str, args: tuple[Any, ...]) -> None:
-        session, name = self._session, name.rstrip("_")
+        session = self._session
+        name = name.rstrip("_")
         if name not in ("mul", "div") or not torch.is_grad_enabled():
             return
         carries = [getattr(operand, "requires_grad", False) for operand in args[:2]]
@@ -58,52 +70,56 @@ class Tracer:
                 )
 
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
-        session, name = self._session, compat.op_name(op)
+        session = self._session
+        name = compat.op_name(op)
         operands = tensors_in((args, kwargs))
         if op.is_view or name.startswith(UNINITIALISED) or any(tensor.is_meta for tensor in operands):
             return call()
-        site, module, backward = session.sites.here(), self._module(), False
-        # Activation checkpointing runs forward ops, with gradients on, inside the backward pass.
-        if session.in_backward and (node := compat.running_node()) and not torch.is_grad_enabled():
-            (site, module), backward = self._nodes.get(node[0], (site, module)), True
-            key = f"{_place(site)}|{module.partition(':')[2]}|{node[1]}|{name}"
-        else:
-            self._nodes.setdefault(compat.latest_node(), (site, module))
-            key = f"{_place(site)}|{module.partition(':')[2]}|{name}"
-        instance = f"{key}|{session.count('op', key, session.tower)}"
-        inputs = tuple(dict.fromkeys(n for tensor in operands if (n := self.producer(tensor)) is not None))
-        summaries = tuple(summarise(tensor) for tensor in operands[:4])
-        before = _frozen((str(op), args, kwargs)) if instance == session.changes.suspect else None
+        origin = self._origin(name)
+        instance = f"{origin.key}|{session.count('op', origin.key, session.tower)}"
+        inputs = tuple(dict.fromkeys(number for number in map(self.producer, operands) if number is not None))
+        summaries = tuple(map(summarise, operands[:MAX_OPERANDS]))
+        saved_call = _frozen((str(op), args, kwargs)) if instance == session.changes.suspect else None
         result = call()
-        outputs = tensors_in(result) or (tensors_in(args[0]) if compat.mutates(op) else [])
-        if not outputs or outputs[0].is_meta:
+        outputs = _outputs(op, args, result)
+        if not outputs:
             return result
         if instance in session.changes.replaced_outputs:
-            self._graft(outputs[0], session.changes.replaced_outputs[instance])
-        stored = None
-        if before is not None:
-            stored = session.store.put(_frozen((before, outputs[0])))
-        elif session.is_reference and not backward and outputs[0].numel() <= MAX_STORED_SIZE:
-            stored = session.store.put(to_array(outputs[0]))
+            self._replace_output(outputs[0], session.changes.replaced_outputs[instance])
         self._emit(
             name,
-            key,
-            site,
-            module,
+            origin,
             operands,
             outputs,
-            backward=backward,
             inputs=inputs,
             operands=summaries,
             constants=tuple(value for value in args if isinstance(value, float)),
-            stored=stored,
+            stored=self._store(origin, saved_call, outputs[0]),
             recomputable=torch.Tag.nondeterministic_seeded not in op.tags,
         )
         for output in outputs:
             self._producers[compat.storage_key(output)] = self._number
         return result
 
-    def _graft(self, output: torch.Tensor, stored: str) -> None:
+    def _origin(self, name: str) -> Origin:
+        site, module = self._session.sites.here(), self._module()
+        # Activation checkpointing runs forward ops, with gradients on, inside the backward pass.
+        if self._session.in_backward and (node := compat.running_node()) and not torch.is_grad_enabled():
+            number, node_name = node
+            site, module = self._nodes.get(number, (site, module))
+            return Origin(f"{_place(site)}|{names.path_of(module)}|{node_name}|{name}", site, module, backward=True)
+        self._nodes.setdefault(compat.latest_node(), (site, module))
+        return Origin(f"{_place(site)}|{names.path_of(module)}|{name}", site, module)
+
+    def _store(self, origin: Origin, saved_call: bytes | None, output: torch.Tensor) -> str | None:
+        session = self._session
+        if saved_call is not None:
+            return session.store.put(_frozen((saved_call, output)))
+        if session.is_reference and not origin.backward and output.numel() <= MAX_STORED_SIZE:
+            return session.store.put(to_array(output))
+        return None
+
+    def _replace_output(self, output: torch.Tensor, stored: str) -> None:
         session = self._session
         shape = (-1, *output.shape) if session.changes.replace_by_rank else tuple(output.shape)
         array = session.store.get(Blob(stored, to_array(output).dtype.name, shape))
@@ -116,28 +132,43 @@ class Tracer:
         return self._session.modules[-1] if self._session.modules else ""
 
     def _emit(
-        self, name: str, key: str, site: Site | None, module: str, given: list[Any], outputs: list[Any], **more: Any
+        self, name: str, origin: Origin, given: list[torch.Tensor], outputs: list[torch.Tensor], **more: Any
     ) -> None:
         self._number += 1
-        count = None
-        if outputs[0].numel() == 1 and given:
-            count = summarise(outputs[1]).total if name.startswith("nll_loss") and outputs[1:] else given[0].numel()
         session = self._session
         session.emit(
             Op(
                 session.step,
                 self._number,
-                key,
+                origin.key,
                 name,
-                site,
-                module,
+                origin.site,
+                origin.module,
                 summarise(outputs[0]),
+                backward=origin.backward,
                 differentiable=any(tensor.requires_grad for tensor in given),
-                count=count,
+                count=_count(name, given, outputs),
                 tower=session.tower,
                 **more,
             )
         )
+
+
+def _outputs(op: Any, args: tuple[Any, ...], result: Any) -> list[torch.Tensor]:
+    """Empty if they hold no values."""
+    outputs = tensors_in(result)
+    if not outputs and compat.mutates(op):
+        outputs = tensors_in(args[0])
+    return [] if outputs and outputs[0].is_meta else outputs
+
+
+def _count(name: str, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> float | None:
+    """How many values went into a single number."""
+    if outputs[0].numel() != 1 or not operands:
+        return None
+    if name.startswith("nll_loss") and len(outputs) > 1:  # it returns the weight of the targets that it did not ignore
+        return summarise(outputs[1]).total
+    return operands[0].numel()
 
 
 def _frozen(value: Any) -> bytes:
