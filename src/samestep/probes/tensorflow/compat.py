@@ -1,6 +1,8 @@
 """Every private part of TensorFlow and Keras that the probes rely on."""
 
+import sys
 import threading
+from contextlib import suppress
 from typing import Any
 
 import tensorflow as tf
@@ -70,6 +72,19 @@ RANDOM_OPS = [
     for name in names.split()
 ]
 
+PACKAGES = ("tensorflow", "keras", "tf_keras")
+# Functions and classes of those packages. The script's own may have any name, and say nothing by it.
+DROPOUT_FUNCTIONS = {"dropout", "dropout_v2", "stateless_dropout", "general_dropout"}
+DROPOUT_LAYERS = {"Dropout", "AlphaDropout", "GaussianDropout", "DropoutWrapper"}
+CLIP_FUNCTIONS = {
+    "clip_by_value",
+    "clip_by_norm",
+    "clip_by_global_norm",
+    "clip_by_average_norm",
+    "_clip_by_norm",
+    "_clip_gradients",
+}
+
 EagerTensor = ops.EagerTensor
 Function = polymorphic_function.Function
 MirroredVariable = values.MirroredVariable
@@ -90,6 +105,24 @@ def number_of(item: Any) -> int:
 
 def copies_of(variable: Any) -> list[Any]:
     return list(variable.values) if isinstance(variable, values.DistributedVariable) else [variable]
+
+
+def replica_values(value: Any) -> list[Any]:
+    """One for each replica, or one for all."""
+    return list(value.values) if isinstance(value, values.DistributedValues) else [value]
+
+
+def batch_norm_classes() -> tuple[type, ...]:
+    """Of the Keras packages that are loaded."""
+    loaded = [(sys.modules[module], method) for module, method in BATCH_NORMS if module in sys.modules]
+    return tuple(getattr(module, method.removesuffix(".call")) for module, method in loaded)
+
+
+def running_statistics(batch_norm: Any) -> list[Any]:
+    """The variables in which a batch-normalisation layer keeps figures of the rows that it has seen."""
+    attributes = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")
+    held = (plain_variable(getattr(batch_norm, attribute, None)) for attribute in attributes)
+    return [variable for variable in held if variable is not None]
 
 
 def plain_variable(variable: Any) -> Any:
@@ -120,8 +153,10 @@ def unmirrored_variable(initial: Any) -> Any:
 def replica() -> int | None:
     """The replica that this thread runs, or None between replicas."""
     current = tf.distribute.get_replica_context()
-    number = current and current._replica_id_in_sync_group
-    return None if current is None else number if isinstance(number, int) else 0
+    if current is None:
+        return None
+    number = current._replica_id_in_sync_group
+    return number if isinstance(number, int) else 0
 
 
 def source_lines() -> list[tuple[str, int]]:
@@ -150,6 +185,40 @@ def learning_rate(optimizer: Any) -> Any:
     names = ("learning_rate", "_learning_rate", "_lr")
     rate = next((found for name in names if (found := getattr(optimizer, name, None)) is not None), None)
     return None if callable(rate) else rate
+
+
+def set_learning_rate(optimizer: Any, rate: float) -> None:
+    with suppress(TypeError):  # Keras refuses if the rate comes from a schedule
+        optimizer.learning_rate = rate
+
+
+def slots_of(optimizer: Any, variable: Any) -> dict[str, Any]:
+    """The variables that an optimizer keeps for one weight."""
+    if hasattr(optimizer, "get_slot_names"):
+        return {name: optimizer.get_slot(variable, name) for name in optimizer.get_slot_names()}
+    # The newer optimizers have a list for each slot, with an entry for each weight.
+    indices = getattr(optimizer, "_trainable_variables_indices", None) or getattr(optimizer, "_index_dict", {})
+    index = indices.get(optimizer._var_key(variable))
+    if index is None:
+        return {}
+    found = {}
+    for attribute, held in vars(optimizer).items():
+        is_slot_list = isinstance(held, list) and len(held) == len(indices) and not attribute.endswith("variables")
+        if is_slot_list and (slot := plain_variable(held[index])) is not None:
+            found[attribute.lstrip("_")] = slot
+    return found
+
+
+def shared_slots(optimizer: Any) -> dict[str, Any]:
+    """The variables that an optimizer keeps for all its weights, apart from the learning rate."""
+    if hasattr(optimizer, "_non_slot_dict"):
+        return {name: variable for (name, _), variable in optimizer._non_slot_dict.items()}
+    held = {attribute.lstrip("_"): plain_variable(value) for attribute, value in vars(optimizer).items()}
+    return {
+        name: variable
+        for name, variable in held.items()
+        if isinstance(variable, tf.Variable) and not name.endswith("learning_rate")
+    }
 
 
 def loss_scale(optimizer: Any) -> float:

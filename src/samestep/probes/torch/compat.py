@@ -43,6 +43,15 @@ def first_row(tensor: torch.Tensor) -> int | None:
     return min(len(tensor), rows_per_rank * tensor.device_mesh.get_local_rank(axes[0]))
 
 
+def laid_out_like(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
+    """This rank's rows as a DTensor with the layout of `whole`, if that is one. No collective is issued."""
+    if local(whole) is whole:
+        return rows
+    from torch.distributed.tensor import DTensor  # slow to import, and loaded already if there is such a tensor
+
+    return DTensor.from_local(rows, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride())
+
+
 def is_row_sharded_only(tensor: torch.Tensor) -> bool:
     """False for layouts that mean tensor parallelism or hybrid sharding."""
     placements = getattr(tensor, "placements", ())

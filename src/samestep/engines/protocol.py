@@ -1,0 +1,84 @@
+"""What samestep needs from whatever updates the weights, and what it is told as a step goes by."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeAlias
+
+from samestep.recording.events import Settings
+
+Tensor: TypeAlias = Any  # the framework's own type, which this file does not import
+# An optimizer's state for one weight, by slot. None stands for a value that is neither a tensor nor a number.
+Slots: TypeAlias = Mapping[str, Tensor | float | None]
+# Gives an engine's parameters their `Model:path` names. It may leave out those that its listener does not follow.
+Naming: TypeAlias = Callable[["Engine"], dict[str, Tensor]]
+
+
+class Unscaling(NamedTuple):
+    """What a loss scaler has left for the optimizer itself to do."""
+
+    divisor: float = 1.0
+    overflowed: bool = False
+
+
+@dataclass(eq=False)
+class Engine(ABC):
+    """A view of one of the script's optimizers. It keeps nothing of its own, so one is made wherever it is needed."""
+
+    optimizer: Any
+    naming: Naming
+
+    @abstractmethod
+    def parameters(self) -> list[Tensor]:
+        """The tensors that it updates, in an order that all ranks share."""
+
+    def weights(self) -> dict[str, Tensor]:
+        """The parameters by name. The other methods use these names."""
+        return self.naming(self)
+
+    @abstractmethod
+    def gradients(self) -> dict[str, Tensor]:
+        """Of the weights that have one. In TensorFlow each is a list, with a copy for each replica or one for all."""
+
+    @abstractmethod
+    def state(self) -> dict[str, Slots]:
+        """Of the weights that have any. The tensors are the optimizer's own, and change with its next update."""
+
+    @abstractmethod
+    def settings(self) -> Settings:
+        """The numbers that steer the update. The learning rate is `lr`."""
+
+    def load(self, state: Mapping[str, Slots], settings: Settings) -> bool:
+        """Replaces the state and settings, from tensors or NumPy arrays, and says whether all of them were loaded."""
+        return False
+
+    def unscaling(self) -> Unscaling:
+        """It may wait for the device."""
+        return Unscaling()
+
+
+class Listener:
+    """Hears the life cycle of each update. Of optimizers that call each other, only the outermost is heard."""
+
+    def created(self, engine: Engine) -> None:
+        """An optimizer was made or given more parameters. Its model may be unfinished, so names are not yet final."""
+
+    def update_begins(self, engine: Engine) -> None:
+        """The gradients may not exist yet, if a closure is to compute them."""
+
+    def in_closure(self, first: bool) -> AbstractContextManager[object]:
+        """Surrounds each call that the optimizer makes to the script's closure."""
+        return nullcontext()
+
+    def gradients_ready(self, engine: Engine) -> None:
+        """They are reduced and clipped, and no weight has changed. This comes at most once in an update."""
+
+    def update_ends(self, engine: Engine) -> None:
+        """The weights have changed."""
+
+    def update_fails(self, engine: Engine) -> None:
+        """The update raised an error. An engine that cannot see errors never says so."""
+
+    def update_skipped(self, engine: Engine) -> None:
+        """A loss scaler found an overflow, and did not call the optimizer. This comes in place of all the above."""

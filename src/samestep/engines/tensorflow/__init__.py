@@ -1,0 +1,1 @@
+"""Engines for TensorFlow. Every file here is found and attached."""

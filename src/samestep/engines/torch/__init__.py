@@ -1,0 +1,1 @@
+"""Engines for PyTorch. Every file here is found and attached."""
