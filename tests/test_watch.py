@@ -1,6 +1,7 @@
 """`samestep watch` on real ranks, with faults injected into a running job."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -12,7 +13,9 @@ from forking import start_server
 from ranks import run_ranks
 from scripts import AVERAGE, OWN_SEED, script
 
+from samestep.recording.events import Collective, LibraryLine, Site
 from samestep.render.json import from_json
+from samestep.watching import messages
 from samestep.watching.cadence import Cadence
 
 LOOPBACK = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
@@ -91,6 +94,15 @@ FAULTS = {
         ("hyperparameter-differs", (1,), 5, "lr"),
     ),
     "a skipped step": (dict(reduce=f"if {AT_STEP_5}:\n    continue"), ("step-skipped", (1,), 5, None)),
+    "a flipped bit in the second of two models": (
+        dict(
+            wrap="head = nn.Sequential(nn.Linear(4, 4))\nmodel, wrapped_head = DDP(net), DDP(head)",
+            optimizer="optimizer = torch.optim.SGD([*net.parameters(), *head.parameters()], lr=0.1)",
+            loss="loss = F.cross_entropy(wrapped_head(model(x)), y)",
+            step=f"optimizer.step()\nif {AT_STEP_5}:\n    head[0].weight.data.view(torch.int32)[1, 3] ^= 1",
+        ),
+        ("state-not-synced", (1,), 6, "Sequential#2.0.weight"),
+    ),
     "the same batches": (
         dict(loader="loader = DataLoader(dataset, 24)", epoch=""),
         ("data-duplicated", (0, 1, 2), 1, None),
@@ -210,17 +222,30 @@ def test_the_first_steps_are_always_checked_and_then_only_what_the_budget_allows
 
 def test_the_log_and_the_curves_stay_bounded(workspace, monkeypatch):
     from samestep.watching import journal
+    from samestep.watching.messages import StepFacts, StepSummary
     from samestep.watching.settings import Settings
 
     monkeypatch.setattr(journal, "MAX_LOG_BYTES", 20_000)
     book = journal.Journal(Settings(log="log.jsonl", report="report.json"), 1, {}, ())
     for step in range(20_000):
-        summary = {"step": step, "loss": 1.0, "grad_norm": 1.0, "local_grad_norm": 1.0, "seconds": 0.1}
+        summary = StepSummary(step, StepFacts(seconds=0.1), loss=1.0, grad_norm=1.0, local_grad_norm=1.0, digests={})
         book.log(0, summary)
         book.checked([summary])
         if step % 100 == 99:
             book.publish([], step, [], final=True)
     assert sum(path.stat().st_size for path in workspace.iterdir()) < 100_000
+
+
+def test_a_message_arrives_as_it_was_sent():
+    site = Site("train.py", 3, LibraryLine("accelerate 1.0", "accelerator.py", 7))
+    facts = messages.StepFacts(settings=({"lr": 0.1},), site=site)
+    summary = messages.StepSummary(1, facts, math.inf, 1.0, None, {"weights": "ab"})
+    tables = {"weights": (messages.TensorFigures("Net:bias", 2**64 - 1, 0.5),)}
+    details = messages.StepDetails(summary, tables, (), messages.NanOrigin("sqrt", "Net:0"))
+    call = Collective(1, "0", (0, 1), 4, "barrier", 0, "", site)
+    position = messages.Position((call,), True, (messages.Frame("train.py", 3, "main"),), False)
+    status = messages.Status((summary,), answer=messages.Answer(1, (details,)), position=position)
+    assert messages.decode(messages.encode(status)) == status
 
 
 @pytest.fixture

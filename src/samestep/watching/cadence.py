@@ -1,8 +1,9 @@
 """Which steps are checked: the first ones, and then as many as the time budget allows."""
 
-ALWAYS_CHECKED = 20
+ALWAYS_CHECKED = 20  # most faults of a script show in its first steps
 BUDGET = 0.01  # of the time that the steps take
-MAX_INTERVAL = 256
+MAX_INTERVAL = 256  # whatever a check costs, a drift is seen within this many steps
+MAX_GROWTH = 1.25  # of an estimated time, since one slow step says little about the next
 
 
 class Cadence:
@@ -10,17 +11,18 @@ class Cadence:
         self._every = every
         self._interval = 1
         self._spent = 0.0
-        self._cost = self._seconds = float("inf")
+        self._cost = float("inf")  # of a check
+        self._seconds = float("inf")  # of a step without one
 
     def spent(self, seconds: float) -> None:
         self._spent += seconds
 
     def next_is_checked(self, step: int, was_checked: bool, seconds: float) -> bool:
         """Intervals are powers of two, so ranks that choose differently still share most of their checks."""
-        # The lowest recent figures, since one slow step says little about the next.
-        self._seconds = min(seconds - self._spent, 1.25 * self._seconds)
+        self._seconds = min(seconds - self._spent, MAX_GROWTH * self._seconds)
         if was_checked:
-            self._cost, self._interval = min(self._spent, 1.25 * self._cost), 1
+            self._cost = min(self._spent, MAX_GROWTH * self._cost)
+            self._interval = 1
             while self._cost > BUDGET * self._seconds * self._interval and self._interval < MAX_INTERVAL:
                 self._interval *= 2
         self._spent = 0.0

@@ -10,11 +10,13 @@ from samestep.watching.cadence import Cadence
 
 
 class Guard:
-    def __init__(self, cadence: Cadence, unrecorded: Callable[[], AbstractContextManager[Any]]) -> None:
+    def __init__(
+        self, cadence: Cadence, unrecorded: Callable[[], AbstractContextManager[Any]], on_failure: Callable[[], None]
+    ) -> None:
         self.working = True
-        self.on_failure: Callable[[], None] = lambda: None
         self._cadence = cadence
         self._unrecorded = unrecorded
+        self._on_failure = on_failure
 
     def __call__(self, task: Callable[..., Any], *args: Any) -> Any:
         if not self.working:
@@ -27,7 +29,7 @@ class Guard:
             self.working = False
             print(f"samestep: no longer watching, after an error of its own: {error!r}", file=sys.stderr)
             with suppress(Exception):
-                self.on_failure()
+                self._on_failure()
             return None
         finally:
             self._cadence.spent(time.perf_counter() - start)

@@ -6,56 +6,78 @@ import time
 from collections import deque
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from samestep.findings import Finding, Report, verdict
 from samestep.render.json import as_json, strict
 from samestep.render.terminal import finding_as_text
 from samestep.rules import judging
-from samestep.watching.measure import Message
+from samestep.watching.messages import StepSummary
 from samestep.watching.settings import Settings
 
 MAX_LOG_BYTES = 32 << 20  # then it becomes the one older log that is kept
-MAX_POINTS = 512
-LAST_ROWS = 50
-PUBLISH_SECONDS = 5
-FIGURES = ("loss", "grad_norm", "local_grad_norm", "lr", "seconds")
+MAX_POINTS = 512  # of a curve: about as many as a plot has room for
+MAX_CURVES = 8  # ranks in one plot
+LAST_ROWS = 50  # of each rank, saved beside a finding
+PUBLISH_SECONDS = 5  # a job that is killed leaves a report at most this old
+
+
+class Point(NamedTuple):
+    """One check on the report's curves. Each list has a figure for each rank that is shown."""
+
+    step: int
+    losses: list[float | None]
+    local_norms: list[float | None]
 
 
 class Journal:
     def __init__(
         self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: tuple[str, ...]
     ) -> None:
-        self._settings, self._world_size, self._machine = settings, world_size, machine
+        self._settings = settings
+        self._world_size = world_size
+        self._machine = machine
         self._unwatched = unwatched
         self._path = Path(settings.log)
         self._rows: list[str] = []
-        self._last: deque[Message] = deque(maxlen=LAST_ROWS * world_size)
-        self._points: list[tuple[Any, ...]] = []
-        self._num_seen, self._stride = 0, 1
-        self._published = 0.0, 0
+        self._last: deque[str] = deque(maxlen=LAST_ROWS * world_size)
+        self._points: list[Point] = []
+        self._num_seen = 0
+        self._stride = 1
+        self._published_at = 0.0
+        self._num_published = 0  # findings
         self._board: Any = None
         if settings.tensorboard:
             from tensorboard.summary import Writer
 
             self._board = Writer(settings.tensorboard)
 
-    def log(self, rank: int, summary: Message) -> None:
-        summary = {**summary, "lr": next((group.get("lr") for group in summary.get("settings", ())), None)}
-        figures = {key: summary[key] for key in FIGURES if summary[key] is not None}
-        self._last.append(strict({"step": summary["step"], "rank": rank, **figures}))
-        self._rows.append(json.dumps(self._last[-1]) + "\n")
-        for key, value in figures.items() if self._board else ():
-            self._board.add_scalar(f"{key}/rank {rank}", float(value), summary["step"])
+    def log(self, rank: int, summary: StepSummary) -> None:
+        settings = summary.facts.settings
+        measured = {
+            "loss": summary.loss,
+            "grad_norm": summary.grad_norm,
+            "local_grad_norm": summary.local_grad_norm,
+            "lr": settings[0].get("lr") if settings else None,
+            "seconds": summary.facts.seconds,
+        }
+        figures = {key: value for key, value in measured.items() if value is not None}
+        row = json.dumps(strict({"step": summary.step, "rank": rank, **figures})) + "\n"
+        self._last.append(row)
+        self._rows.append(row)
+        if self._board:
+            for key, value in figures.items():
+                self._board.add_scalar(f"{key}/rank {rank}", float(value), summary.step)
 
-    def checked(self, summaries: list[Message]) -> None:
+    def checked(self, summaries: list[StepSummary]) -> None:
         """Keeps points for the report's curves, ever more thinly."""
         if self._num_seen % self._stride == 0:
-            shown = summaries[:8]
-            self._points.append((shown[0]["step"], [s["loss"] for s in shown], [s["local_grad_norm"] for s in shown]))
+            shown = summaries[:MAX_CURVES]
+            self._points.append(Point(shown[0].step, [s.loss for s in shown], [s.local_grad_norm for s in shown]))
         self._num_seen += 1
         if len(self._points) > MAX_POINTS:
-            self._points, self._stride = self._points[::2], 2 * self._stride
+            self._points = self._points[::2]
+            self._stride *= 2
 
     def announce(self, finding: Finding) -> None:
         saved = self._path.with_suffix(f".{finding.cause}.jsonl")
@@ -65,7 +87,7 @@ class Journal:
             file=sys.stderr,
             flush=True,
         )
-        self._write(saved, "w", [json.dumps(row) + "\n" for row in self._last])
+        self._write(saved, "w", list(self._last))
 
     def _write(self, path: Path, mode: str, lines: list[str]) -> None:
         """A full disk costs the log, not the watching."""
@@ -78,8 +100,9 @@ class Journal:
                 self._path.replace(f"{self._path}.1")
             self._write(self._path, "a", self._rows)
             self._rows = []
-        if final or len(findings) > self._published[1] or time.monotonic() - self._published[0] > PUBLISH_SECONDS:
-            self._published = time.monotonic(), len(findings)
+        if final or len(findings) > self._num_published or time.monotonic() - self._published_at > PUBLISH_SECONDS:
+            self._published_at = time.monotonic()
+            self._num_published = len(findings)
             if self._board:
                 self._board.flush()
             if self._settings.report:
@@ -89,25 +112,18 @@ class Journal:
                     partial.replace(self._settings.report)
 
     def _report(self, findings: list[Finding], num_checks: int, broken: list[int]) -> Report:
-        reason = (
-            f"watching failed on rank {broken[0]}"
-            if broken
-            else ""
-            if num_checks
-            else "no optimizer step was seen on all ranks"
-        )
-        steps = [point[0] for point in self._points]
+        reason = ""
+        if broken:
+            reason = f"watching failed on rank {broken[0]}"
+        elif not num_checks:
+            reason = "no optimizer step was seen on all ranks"
+        not_checked = [*self._unwatched, "whether the step equals one device's (use `samestep check`)"]
+        if self._world_size == 1:
+            not_checked.insert(0, "the ranks against each other (there is only one)")
         curves = {
-            title: {
-                "x": steps,
-                "axis": "step",
-                "series": {
-                    f"rank {r}": [point[column][r] for point in self._points] for r in range(min(8, self._world_size))
-                },
-            }
-            for column, title in ((1, "loss"), (2, "gradient norm before the reduction"))
+            "loss": self._curve([point.losses for point in self._points]),
+            "gradient norm before the reduction": self._curve([point.local_norms for point in self._points]),
         }
-        alone = ("the ranks against each other (there is only one)",) * (self._world_size == 1)
         return Report(
             verdict(findings, reason),
             command="watch",
@@ -115,7 +131,11 @@ class Journal:
             steps_compared=num_checks,
             findings=tuple(judging.arrange(findings)),
             reason=reason,
-            not_checked=(*alone, *self._unwatched, "whether the step equals one device's (use `samestep check`)"),
+            not_checked=tuple(not_checked),
             machines=({"rank": "0", **self._machine},),
-            figures={"curves": curves} if steps else {},
+            figures={"curves": curves} if self._points else {},
         )
+
+    def _curve(self, by_point: list[list[float | None]]) -> dict[str, Any]:
+        series = {f"rank {rank}": list(figures) for rank, figures in enumerate(zip(*by_point))}
+        return {"x": [point.step for point in self._points], "axis": "step", "series": series}

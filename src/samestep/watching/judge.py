@@ -14,156 +14,197 @@ from samestep.rules import judging
 from samestep.rules.rule import Occasion
 from samestep.watching import translate
 from samestep.watching.journal import Journal
-from samestep.watching.measure import Message
+from samestep.watching.messages import Orders, Position, Request, Status, StepDetails, StepSummary
 from samestep.watching.settings import Settings
 
 WINDOW = 10  # checks over which slow, idle and duplicated ranks are judged
-MAX_INCOMPLETE = 4096
+MAX_INCOMPLETE = 4096  # steps that only some ranks checked; they would pile up for ever
+MAX_SUSPECT_STEPS = 3  # enough to tell a drift from its cause
+MAX_BACKOFF_DOUBLINGS = 12  # a familiar difference is still looked into every 4096 steps
+MAX_STACKS = 16  # of the ranks, in one finding
+SETTLED_SECONDS = 1  # a rank that is quiet for longer will send no further check soon
+# A job counts as stuck, though not yet as hung, once it is quiet for this long and for this many usual steps.
+STALL_SECONDS = 10
+STALL_STEPS = 20
 STOPPED = 1  # the exit status of a job that we stop
-STALL_SECONDS, STALL_STEPS = 10, 20
 
 
 class Judge:
     def __init__(
         self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: tuple[str, ...] = ()
     ) -> None:
-        self._settings, self._world_size = settings, world_size
+        self._settings = settings
+        self._world_size = world_size
         self._journal = Journal(settings, world_size, machine, unwatched)
         self._sites = Sites(os.getcwd())
-        self._incomplete: OrderedDict[int, dict[int, Message]] = OrderedDict()
-        self._window: deque[list[Message]] = deque(maxlen=WINDOW)
-        self._latest: dict[int, Message] = {}
-        self._orders: Message = {}
-        self._answers: dict[int, list[Message]] | None = None
+        self._incomplete: OrderedDict[int, dict[int, StepSummary]] = OrderedDict()
+        self._window: deque[list[StepSummary]] = deque(maxlen=WINDOW)
+        self._latest: dict[int, Status] = {}
+        self._orders = Orders()
+        self._request = Request(0, ())  # the latest
+        self._answers: dict[int, tuple[StepDetails, ...]] | None = None  # None while no request is open
         self._suspect: list[int] = []
         self._last_sound: int | None = None
-        self._ask_from, self._num_idle_requests = 0, 0
+        self._ask_from = 0
+        self._num_idle_requests = 0
         self._findings: list[Finding] = []
         self._num_checks = 0
         # Kinds of difference that were looked into and gave nothing new. They are looked into ever more rarely.
         self._familiar: set[str] = set()
         self._seen: set[str] = set()
 
-    def receive(self, rank: int, message: Message) -> None:
-        self._latest[rank] = message
-        if self._answers is not None and message.get("answers") == self._orders["request"]:
-            self._answers[rank] = message["details"]
-        for summary in message["summaries"]:
+    def receive(self, rank: int, status: Status) -> None:
+        self._latest[rank] = status
+        if self._answers is not None and status.answer and status.answer.number == self._request.number:
+            self._answers[rank] = status.answer.details
+        for summary in status.summaries:
             self._journal.log(rank, summary)
-            found = self._incomplete.setdefault(summary["step"], {})
+            found = self._incomplete.setdefault(summary.step, {})
             found[rank] = summary
             if len(found) == self._world_size:
-                self._compare([found[rank] for rank in sorted(self._incomplete.pop(summary["step"]))])
-            elif "non-finite" not in self._familiar and _has_own_nan(summary):
-                self._seen.add("non-finite")
-                self._suspect = sorted({*self._suspect, summary["step"]})[:3]  # the others may not have checked it
+                del self._incomplete[summary.step]
+                self._compare([found[rank] for rank in sorted(found)])
+            elif "non-finite" not in self._familiar and _has_own_nan(summary):  # the others may not have checked it
+                self._note_suspect(summary.step, {"non-finite"})
         while len(self._incomplete) > MAX_INCOMPLETE:
             self._incomplete.popitem(last=False)
 
-    def _compare(self, summaries: list[Message]) -> None:
-        step = summaries[0]["step"]
+    def _note_suspect(self, step: int, differences: set[str]) -> None:
+        self._seen |= differences
+        self._suspect = sorted({*self._suspect, step})[:MAX_SUSPECT_STEPS]
+
+    def _compare(self, summaries: list[StepSummary]) -> None:
+        step = summaries[0].step
         self._num_checks += 1
         self._window.append(summaries)
         self._journal.checked(summaries)
         differences = _differences(summaries)
-        if not differences - self._familiar and not self._suspect:
-            self._last_sound = step if not differences or self._last_sound else None
-        if differences - self._familiar or (differences and step >= self._ask_from):
-            self._seen |= differences
-            self._suspect = sorted({*self._suspect, step})[:3]
+        unfamiliar = differences - self._familiar
+        if not unfamiliar and not self._suspect and (self._last_sound or not differences):
+            self._last_sound = step
+        if unfamiliar or (differences and step >= self._ask_from):
+            self._note_suspect(step, differences)
         if self._num_checks % (WINDOW // 2) == 0:
             self._judge_window()
 
-    def _judge_window(self) -> None:
-        by_rank = [[e for row in self._window for e in translate.from_summary(row[r])] for r in range(self._world_size)]
-        self._run(Occasion.WATCHED_WINDOW, Evidence.of(translate.recording(by_rank)))
-
-    def decide(self) -> Message:
-        """What every rank should do next."""
-        everyone = len(self._latest) == self._world_size
-        leaving = everyone and all(message["leaving"] for message in self._latest.values())
+    def decide(self) -> Orders:
+        statuses = list(self._latest.values())
+        leaving = len(statuses) == self._world_size and all(status.leaving for status in statuses)
         if self._answers is not None and len(self._answers) == self._world_size:
-            self._judge_details(self._answers)
+            self._judge_details([self._answers[rank] for rank in range(self._world_size)])
             self._answers = None
-        # A drift is told from its cause by the checks that follow it, so wait for them while they come.
-        quiet = leaving or any(message["quiet"] > 1 for message in self._latest.values())
-        later = self._suspect and self._window and self._window[-1][0]["step"] > self._suspect[0]
-        if self._answers is None and self._suspect and (later or quiet):
-            steps = [*filter(None, [self._last_sound]), *self._suspect]
-            self._orders, self._answers, self._suspect = (
-                {"request": self._orders.get("request", 0) + 1, "steps": steps},
-                {},
-                [],
-            )
-        if everyone and all("calls" in message and not message["broken"] for message in self._latest.values()):
-            self._judge_standstill()
+        if self._is_time_to_ask(leaving):
+            self._ask()
+        self._judge_standstill()
         if self._settings.on_fault == "stop" and any(finding.severity == "error" for finding in self._findings):
-            self._orders = {"stop": True}
+            self._orders = Orders(stop=True)
         elif leaving and self._answers is None:
             self._judge_window()
-            self._orders = {"done": True}
-        broken = [rank for rank, message in self._latest.items() if message["broken"]]
-        self._journal.publish(
-            self._findings, self._num_checks, broken, final=self._latest[0]["leaving"] or "stop" in self._orders
-        )
+            self._orders = Orders(done=True)
+        self._publish()
         return self._orders
 
-    def _judge_details(self, answers: dict[int, list[Message]]) -> None:
-        details = [answers[rank] for rank in range(self._world_size)]
-        ranks = translate.recording([[e for entry in own for e in translate.from_details(entry)] for own in details])
-        traced = translate.recording([[e for entry in own for e in translate.births(entry)] for own in details])
-        if not self._run(Occasion.WATCHED_STEP, TRACE_NAN.with_result(Evidence.of(ranks, watched=True), traced)):
+    def _is_time_to_ask(self, leaving: bool) -> bool:
+        """A drift is told from its cause by the checks that follow it, so wait for them while they come."""
+        if self._answers is not None or not self._suspect:
+            return False
+        if leaving or any(status.quiet_seconds > SETTLED_SECONDS for status in self._latest.values()):
+            return True
+        return bool(self._window) and self._window[-1][0].step > self._suspect[0]
+
+    def _ask(self) -> None:
+        steps = [self._last_sound, *self._suspect] if self._last_sound else self._suspect
+        self._request = Request(self._request.number + 1, tuple(steps))
+        self._orders = Orders(self._request)
+        self._answers = {}
+        self._suspect = []
+
+    def _publish(self) -> None:
+        broken = [rank for rank, status in self._latest.items() if status.broken]
+        final = self._latest[0].leaving or self._orders.stop
+        self._journal.publish(self._findings, self._num_checks, broken, final)
+
+    def _judge_window(self) -> None:
+        by_rank = [[check[rank] for check in self._window] for rank in range(self._world_size)]
+        self._report(self._ask_rules(Occasion.WATCHED_WINDOW, Evidence.of(translate.from_summaries(by_rank))))
+
+    def _judge_details(self, by_rank: list[tuple[StepDetails, ...]]) -> None:
+        evidence = Evidence.of(translate.from_details(by_rank), watched=True)
+        found = self._ask_rules(Occasion.WATCHED_STEP, TRACE_NAN.with_result(evidence, translate.nan_trace(by_rank)))
+        if not self._report(found):
             # Nothing new: a fault that was already reported, or a difference that the script means to have.
             self._num_idle_requests += 1
-            self._ask_from = max(self._orders["steps"]) + 2 ** min(self._num_idle_requests, 12) - 1
+            self._ask_from = max(self._request.steps) + 2 ** min(self._num_idle_requests, MAX_BACKOFF_DOUBLINGS) - 1
             self._familiar |= self._seen
 
     def _judge_standstill(self) -> None:
-        latest = [self._own_frames(self._latest[rank]) for rank in range(self._world_size)]
-        quiet = min(message["quiet"] for message in latest)
-        usual = max((row[0]["seconds"] for row in self._window if row[0]["step"] > 1), default=STALL_SECONDS)
-        stalled = quiet > self._settings.hang_seconds
-        rules = Occasion.STANDSTILL if stalled or quiet > max(STALL_SECONDS, STALL_STEPS * usual) else Occasion.PAUSE
-        stacks = tuple(
-            f"rank {rank} is at "
-            + (" < ".join(f"{file}:{line} ({name})" for file, line, name in reversed(message["stack"])) or "its exit")
-            for rank, message in enumerate(latest[:16])
-        )
-        recording = translate.recording(translate.from_standstills(latest))
-        self._run(rules, Evidence.of(recording, stalled=stalled, watched=True), stacks)
+        """Once every rank has stopped making progress."""
+        statuses = [self._latest[rank] for rank in sorted(self._latest)]
+        positions = [self._user_frames(status.position) for status in statuses if status.position and not status.broken]
+        if len(positions) < self._world_size:
+            return
+        quiet_seconds = [status.quiet_seconds for status in statuses]
+        usual = max((check[0].facts.seconds for check in self._window if check[0].step > 1), default=STALL_SECONDS)
+        hung = min(quiet_seconds) > self._settings.hang_seconds
+        stuck = min(quiet_seconds) > max(STALL_SECONDS, STALL_STEPS * usual)
+        evidence = Evidence.of(translate.from_positions(positions, quiet_seconds), watched=True, stalled=hung)
+        found = self._ask_rules(Occasion.STANDSTILL if hung or stuck else Occasion.PAUSE, evidence)
+        stacks = tuple(_stack_note(rank, position) for rank, position in enumerate(positions[:MAX_STACKS]))
+        self._report([replace(finding, notes=finding.notes + stacks) for finding in found])
 
-    def _own_frames(self, message: Message) -> Message:
-        frames = [[file, line, name] for path, line, name in message["stack"] if (file := self._sites.user_file(path))]
-        return {**message, "stack": frames}
+    def _user_frames(self, position: Position) -> Position:
+        files = [self._sites.user_file(frame.file) for frame in position.stack]
+        stack = tuple(replace(frame, file=file) for frame, file in zip(position.stack, files) if file)
+        return replace(position, stack=stack)
 
-    def _run(self, occasion: Occasion, evidence: Evidence, notes: tuple[str, ...] = ()) -> bool:
+    @staticmethod
+    def _ask_rules(occasion: Occasion, evidence: Evidence) -> list[Finding]:
+        return list(judging.judge(evidence, occasion=occasion).findings)
+
+    def _report(self, found: list[Finding]) -> bool:
         """Reports each finding once, and none that is a symptom of an earlier one. Says whether any was new."""
-        found = [
-            replace(finding, notes=finding.notes + notes)
-            for finding in judging.judge(evidence, occasion=occasion).findings
-        ]
         known = {(finding.cause, finding.severity) for finding in self._findings}
         kept = judging.arrange([*self._findings, *found])
         new = [finding for finding in found if finding in kept and (finding.cause, finding.severity) not in known]
-        self._findings = [
-            finding for finding in self._findings if all(finding.cause != other.cause for other in new)
-        ] + new
+        superseded = {finding.cause for finding in new}
+        self._findings = [finding for finding in self._findings if finding.cause not in superseded] + new
         for finding in new:
             self._journal.announce(finding)
         return bool(new)
 
 
-def _has_own_nan(summary: Message) -> bool:
-    return not math.isfinite(summary["loss"] or 0) or (summary["sent_non_finite"] and not summary["loss_scaled"])
+def _stack_note(rank: int, position: Position) -> str:
+    lines = [f"{frame.file}:{frame.line} ({frame.function})" for frame in reversed(position.stack)]
+    return f"rank {rank} is at {' < '.join(lines) or 'its exit'}"
 
 
-def _differences(summaries: list[Message]) -> set[str]:
-    first = summaries[0]
-    parts = ("weights", "buffers", "gradients", "received")
-    found = {part for s in summaries for part in parts if s["digests"].get(part) != first["digests"].get(part)}
-    found |= {key for s in summaries for key in ("settings", "collectives") if s.get(key) != first.get(key)}
-    if any(not math.isfinite((s["loss"] or 0) + (0 if s["loss_scaled"] else s["grad_norm"])) for s in summaries):
+def _has_own_nan(summary: StepSummary) -> bool:
+    return not math.isfinite(summary.loss or 0) or (summary.sent_non_finite and not summary.loss_scaled)
+
+
+def _is_finite(summary: StepSummary) -> bool:
+    """Under loss scaling, an infinite gradient is the scaler's business."""
+    return math.isfinite(summary.loss or 0) and (summary.loss_scaled or math.isfinite(summary.grad_norm))
+
+
+def _shared_by_all(summary: StepSummary) -> dict[str, object]:
+    """What should be equal on every rank."""
+    digests = {part: summary.digests.get(part) for part in ("weights", "buffers", "gradients", "received")}
+    return {**digests, "settings": summary.facts.settings, "collectives": summary.facts.num_collectives}
+
+
+def _sums_disagree(summaries: list[StepSummary]) -> bool:
+    checksums = [summary.checksum for summary in summaries]
+    scale = sum(abs(checksum.sent) + checksum.magnitude for checksum in checksums)
+    error = abs(sum(checksum.sent for checksum in checksums) - checksums[0].received)
+    return error > sum_tolerance(checksums[0].dtype, len(checksums)) * scale
+
+
+def _differences(summaries: list[StepSummary]) -> set[str]:
+    first, *others = map(_shared_by_all, summaries)
+    found = {key for other in others for key in first if other[key] != first[key]}
+    if not all(map(_is_finite, summaries)):
         found.add("non-finite")
-    sent, received, magnitudes = zip(*(summary["checksum"] for summary in summaries))
-    limit = sum_tolerance(first["reduced_in"], len(summaries)) * (sum(map(abs, sent)) + sum(magnitudes))
-    return found | ({"checksum"} if abs(sum(sent) - received[0]) > limit else set())
+    if _sums_disagree(summaries):
+        found.add("checksum")
+    return found

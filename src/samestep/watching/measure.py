@@ -3,18 +3,37 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 from samestep.recording.events import Site
 from samestep.recording.store import digest
+from samestep.watching.messages import (
+    Checksum,
+    NanOrigin,
+    Part,
+    ReductionFigures,
+    StepDetails,
+    StepFacts,
+    StepSummary,
+    TensorFigures,
+)
 
-Message = dict[str, Any]
 ROW = np.dtype([("hash", np.uint64), ("total", np.float64), ("squares", np.float64), ("non_finite", np.float64)])
 # Returns one ROW for each tensor. It may wait for the device, so the step itself never calls it.
 Scan = Callable[[], np.ndarray]
-_NONE = np.zeros(0, ROW)
+_NO_ROWS = np.zeros(0, ROW)
+_NO_FACTS = StepFacts()
+
+
+class Table(NamedTuple):
+    names: list[str]
+    scan: Scan
+
+    def figures(self) -> tuple[TensorFigures, ...]:
+        rows = zip(self.names, self.scan())
+        return tuple(TensorFigures(name, int(row["hash"]), _norm(row)) for name, row in rows)
 
 
 @dataclass(frozen=True)
@@ -27,6 +46,20 @@ class Reduction:
     before: Scan
     after: Scan
 
+    def figures(self) -> ReductionFigures:
+        sent, received = self.before()[0], self.after()[0]
+        return ReductionFigures(
+            self.number,
+            self.size,
+            self.dtype,
+            self.reduction,
+            self.site,
+            sent_total=float(sent["total"]),
+            sent_norm=_norm(sent),
+            received_total=float(received["total"]),
+            received_digest=int(received["hash"]),
+        )
+
 
 @dataclass
 class Measure:
@@ -35,49 +68,47 @@ class Measure:
     losses: list[Scan] = field(default_factory=list)
     inputs: Scan | None = None
     reductions: list[Reduction] = field(default_factory=list)
-    # By part (weights, buffers, gradients, local, state): the tensors' names, and their scan.
-    tables: dict[str, tuple[list[str], Scan]] = field(default_factory=dict)
+    tables: dict[Part, Table] = field(default_factory=dict)
     loss_scale: Scan | None = None
-    poisoned: bool = False
-    birth: tuple[str, str] | None = None
-    facts: Message = field(default_factory=dict)  # settings, counts, times and lines: small, whatever the model
+    sent_nan: bool = False  # the `local` table shows the gradients as they were then
+    nan_origin: NanOrigin | None = None
+    facts: StepFacts = _NO_FACTS
 
-    def summary(self) -> Message:
-        """Its size does not depend on the model's."""
-        rows = {part: scanned() for part, (_, scanned) in self.tables.items()}
-        sent, received = (
-            np.concatenate([getattr(r, side)() for r in self.reductions] or [_NONE]) for side in ("before", "after")
+    def summary(self) -> StepSummary:
+        rows: dict[str, np.ndarray] = {part: table.scan() for part, table in self.tables.items()}
+        sent = np.concatenate([_NO_ROWS, *(entry.before() for entry in self.reductions)])
+        rows["received"] = np.concatenate([_NO_ROWS, *(entry.after() for entry in self.reductions)])
+        scale = _number(self.loss_scale) if self.loss_scale else 1.0
+        return StepSummary(
+            self.step,
+            self.facts,
+            loss=sum(map(_number, self.losses)) / scale if self.losses else None,
+            grad_norm=_norm(rows.get("gradients", _NO_ROWS)),
+            local_grad_norm=_norm(rows["local"]) / scale if "local" in rows else None,
+            digests={part: digest(found["hash"]) for part, found in rows.items()},
+            checksum=self._checksum(sent, rows["received"]),
+            inputs=digest(self.inputs()["hash"]) if self.inputs else None,
+            loss_scaled=self.loss_scale is not None,
+            sent_non_finite=bool(sent["non_finite"].any()),
         )
-        averaged = [self.facts["world_size"] if entry.reduction == "avg" else 1 for entry in self.reductions]
-        scale = float(self.loss_scale()["total"][0]) if self.loss_scale else 1.0
-        return {
-            **self.facts,
-            "step": self.step,
-            "loss_scaled": self.loss_scale is not None,
-            "loss": sum(float(loss()["total"][0]) for loss in self.losses) / scale if self.losses else None,
-            "grad_norm": _norm(rows.get("gradients", _NONE)),
-            "local_grad_norm": _norm(rows["local"]) / scale if "local" in rows else None,
-            "sent_non_finite": bool(sent["non_finite"].any()),
-            "digests": {part: digest(found["hash"]) for part, found in {**rows, "received": received}.items()},
-            "inputs": digest(self.inputs()["hash"]) if self.inputs else None,
-            "checksum": [float((sent["total"] / averaged).sum()), float(received["total"].sum()), _norm(sent)],
-            "reduced_in": min((entry.dtype for entry in self.reductions), default="float32"),
-        }
 
-    def details(self) -> Message:
-        """Tensor by tensor. Rank 0 asks for this only when the summaries disagree."""
-        return {
-            **self.summary(),
-            "birth": self.birth,
-            "tables": {
-                part: [[name, int(row["hash"]), math.sqrt(abs(row["squares"]))] for name, row in zip(names, scanned())]
-                for part, (names, scanned) in self.tables.items()
-            },
-            "reductions": [
-                [r.number, r.size, r.dtype, r.reduction, r.site, *r.before()[0].tolist(), *r.after()[0].tolist()]
-                for r in self.reductions
-            ],
-        }
+    def _checksum(self, sent: np.ndarray, received: np.ndarray) -> Checksum:
+        divisors = [self.facts.world_size if entry.reduction == "avg" else 1 for entry in self.reductions]
+        # The names of the floating types sort from coarse to fine.
+        coarsest = min((entry.dtype for entry in self.reductions), default="float32")
+        return Checksum(float((sent["total"] / divisors).sum()), float(received["total"].sum()), _norm(sent), coarsest)
+
+    def details(self) -> StepDetails:
+        return StepDetails(
+            self.summary(),
+            {part: table.figures() for part, table in self.tables.items()},
+            tuple(entry.figures() for entry in self.reductions),
+            self.nan_origin,
+        )
+
+
+def _number(scan: Scan) -> float:
+    return float(scan()["total"][0])
 
 
 def _norm(rows: np.ndarray) -> float:

@@ -1,136 +1,176 @@
-"""Turns the ranks' messages into a recording, so that the rules of `check` can judge them."""
+"""Turns the ranks' messages into recordings, so that the rules of `check` can judge them."""
 
 import math
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from samestep.recording import events
-from samestep.recording.events import MODEL, Blob, Event, Site, Summary, Value
+from samestep.recording import events, names
+from samestep.recording.events import Blob, Event, Kind, Site, Sketches, Summary, Value
 from samestep.recording.reader import Process, Recording
-from samestep.watching.measure import Message
+from samestep.watching.messages import NanOrigin, Part, Position, StepDetails, StepSummary
+
+LAST_PART = re.compile(r"[./]?[^./]*$")  # of a path: torch joins its parts with a dot, and TensorFlow with a slash
 
 
-def recording(by_rank: list[list[Event]]) -> Recording:
-    size = len(by_rank)
-    return Recording(
-        processes=[Process([events.Start(0, 0, r, size, {}, "watched"), *own]) for r, own in enumerate(by_rank)]
+def from_summaries(by_rank: Iterable[Iterable[StepSummary]]) -> Recording:
+    return _recording([[event for summary in own for event in _summary_events(summary)] for own in by_rank])
+
+
+def from_details(by_rank: Iterable[Iterable[StepDetails]]) -> Recording:
+    return _recording([[event for details in own for event in _detail_events(details)] for own in by_rank])
+
+
+def nan_trace(by_rank: Iterable[Iterable[StepDetails]]) -> Recording:
+    """A trace that holds only the op where each rank's NaN began."""
+    return _recording([[event for details in own for event in _nan_events(details)] for own in by_rank])
+
+
+def from_positions(positions: Sequence[Position], quiet_seconds: Sequence[float]) -> Recording:
+    """Ranks remember only their last few calls, so those that any rank may have forgotten are left out."""
+    oldest: dict[str, int] = {}
+    for position in positions:
+        own_oldest = {call.group: call.number for call in reversed(position.calls)}
+        for group, number in own_oldest.items():
+            oldest[group] = max(number, oldest.get(group, 0))
+    return _recording(
+        [
+            list(_position_events(position, seconds, oldest, len(positions)))
+            for position, seconds in zip(positions, quiet_seconds)
+        ]
     )
 
 
-def _site(pair: Any) -> Site | None:
-    return Site(*pair) if pair else None
+def _recording(by_rank: list[list[Event]]) -> Recording:
+    starts = [events.Start(0, 0, rank, len(by_rank), {}, "watched") for rank in range(len(by_rank))]
+    return Recording(processes=[Process([start, *own]) for start, own in zip(starts, by_rank)])
 
 
-def _library(message: Message) -> list[Event]:
-    return [events.Note(message["step"], "library", message["library"])] if "library" in message else []
+def _library(summary: StepSummary) -> Iterator[Event]:
+    if summary.facts.library:
+        yield events.Note(summary.step, "library", summary.facts.library)
 
 
-def from_summary(summary: Message) -> Iterator[Event]:
-    step = summary["step"]
+def _summary_events(summary: StepSummary) -> Iterator[Event]:
+    step = summary.step
+    facts = summary.facts
     yield from _library(summary)
-    yield events.Pulse(step, summary["local_grad_norm"], summary["seconds"], summary["busy_seconds"])
-    # With no wrapper to show the inputs, equal gradients before the reduction mean equal inputs.
-    same_for_same_data = summary["inputs"] or (
-        summary["digests"].get("local") if 0 < (summary["local_grad_norm"] or 0) < math.inf else None
-    )
-    if same_for_same_data:
-        yield events.Input(step, "batch", Blob(same_for_same_data, "", (1,)), _site(summary.get("backward_site")), True)
+    yield events.Pulse(step, summary.local_grad_norm, facts.seconds, facts.busy_seconds)
+    inputs = summary.inputs
+    if not inputs and 0 < (summary.local_grad_norm or 0) < math.inf:
+        # With no wrapper to show the inputs, equal gradients before the reduction mean equal inputs.
+        inputs = summary.digests.get("local")
+    if inputs:
+        yield events.Input(step, "batch", Blob(inputs, "", (1,)), facts.backward_site, True)
 
 
-def _value(digest: int, norm: float, kind: Any) -> Value:
-    """A stand-in for a sketch: it has the tensor's norm, and is far from that of any tensor with other bits."""
-    angle = digest / 2**64 * 2 * math.pi
-    return Value(Blob(f"{digest:x}", "", ()), (norm or 1) * np.array([math.cos(angle), math.sin(angle)]), kind)
-
-
-def from_details(details: Message) -> Iterator[Event]:
-    step, tables = details["step"], details["tables"]
-
-    def values(part: str, kind: str) -> dict[str, Value]:
-        # Only a gradient's norm is measured on every device.
-        return {
-            f"{MODEL}:{name}": _value(h, norm if kind == "gradient" else 1, kind)
-            for name, h, norm in tables.get(part, ())
-        }
-
-    yield from _library(details)
-    yield events.State(step, "train", MODEL, values("weights", "parameter"))
-    yield events.State(step, "updated", MODEL, values("buffers", "buffer"))
-    yield events.Backward(step, details["loss"], _site(details.get("backward_site")), op=1)
-    yield events.Tally(step, details["backwards"], details["collectives"])
-    for number, size, dtype, reduction, site, _, total, squares, _, digest, result, *_ in details["reductions"]:
-        members, magnitude = tuple(range(details["world_size"])), math.sqrt(abs(squares))
-        yield events.Collective(
-            step,
-            "",
-            members,
-            number,
-            "all_reduce",
-            size,
-            dtype,
-            _site(site),
-            "",
-            reduction,
-            np.array([total]),
-            magnitude=magnitude,
-        )
-        yield events.Completed(step, "", number, np.array([result]), (str(digest),))
-    state: dict[str, str] = {}
-    for name, digest, _ in tables.get("state", ()):
-        state[f"{MODEL}:{name}"] = state.get(f"{MODEL}:{name}", "") + str(digest)
-    sent = {name: value.sketch for name, value in values("local", "gradient").items()}
-    if details["reductions"]:  # DDP may average in place, so what was sent is the better witness
-        sent = {"sent": np.array([math.nan if details["sent_non_finite"] else 1.0])}
+def _detail_events(details: StepDetails) -> Iterator[Event]:
+    summary = details.summary
+    step = summary.step
+    facts = summary.facts
+    yield from _library(summary)
+    yield from _states(details)
+    yield events.Backward(step, summary.loss, facts.backward_site, op=1)
+    yield events.Tally(step, facts.num_backwards, facts.num_collectives)
+    yield from _reductions(details)
+    optimizer_state: dict[str, str] = {}
+    for slot in details.tables.get("state", ()):
+        optimizer_state[slot.name] = optimizer_state.get(slot.name, "") + str(slot.digest)
     yield events.Update(
         step,
         "",
-        _site(details.get("site")),
-        tuple(details.get("settings", ())),
-        values("gradients", "gradient"),
-        parts=() if details["loss_scaled"] else (sent,),
-        optimizer_state=state,
-        skipped=details["loss_scaled"] and not math.isfinite(details["grad_norm"]),
+        facts.site,
+        facts.settings,
+        _values(details, "gradients", "gradient"),
+        parts=() if summary.loss_scaled else (_own_gradient(details),),
+        optimizer_state=optimizer_state,
+        skipped=summary.loss_scaled and not math.isfinite(summary.grad_norm),
     )
 
 
-def births(details: Message) -> Iterator[Event]:
-    """The op and layer where a rank's NaN began, as far as it could be seen."""
-    bad = [name for name, _, norm in details["tables"].get("local", ()) if not math.isfinite(norm)]
-    own = details["sent_non_finite"] or not details["reductions"]
-    loss_is_finite = math.isfinite(details["loss"] or 0)
-    if details["birth"] or (bad and own and loss_is_finite):
-        # In the backward pass it reaches every layer before the one where it began.
-        name, layer = details["birth"] or ("a gradient", re.sub(r"[./]?[^./]*$", "", bad[-1]))
-        output = Summary((), 0, 0, 0, 0, 0, num_nan=1)
-        yield events.Op(
-            details["step"], 1, "", name, None, f"{MODEL}:{layer}" if layer else "", output, backward=loss_is_finite
+def _values(details: StepDetails, part: Part, kind: Kind) -> dict[str, Value]:
+    return {
+        tensor.name: Value(Blob(f"{tensor.digest:x}", "", ()), np.array([tensor.norm]), kind, norm_only=True)
+        for tensor in details.tables.get(part, ())
+    }
+
+
+def _states(details: StepDetails) -> Iterator[Event]:
+    """Every model that a finding may name gets a State, which is how a report knows its name."""
+    step = details.summary.step
+    weights, buffers = _values(details, "weights", "parameter"), _values(details, "buffers", "buffer")
+    mentioned = [tensor.name for table in details.tables.values() for tensor in table]
+    if details.nan_origin and details.nan_origin.layer:
+        mentioned.append(details.nan_origin.layer)
+    for model in dict.fromkeys(map(names.model_of, mentioned)):
+        yield events.State(step, "train", model, _of_model(weights, model))
+        yield events.State(step, "updated", model, _of_model(buffers, model))
+
+
+def _of_model(values: dict[str, Value], model: str) -> dict[str, Value]:
+    return {name: value for name, value in values.items() if names.model_of(name) == model}
+
+
+def _reductions(details: StepDetails) -> Iterator[Event]:
+    step = details.summary.step
+    everyone = tuple(range(details.summary.facts.world_size))
+    for entry in details.reductions:
+        yield events.Collective(
+            step,
+            "",
+            everyone,
+            entry.number,
+            "all_reduce",
+            entry.size,
+            entry.dtype,
+            entry.site,
+            reduction=entry.reduction,
+            checksum=np.array([entry.sent_total]),
+            magnitude=entry.sent_norm,
         )
-        yield events.Backward(details["step"], details["loss"], None, op=1)
+        yield events.Completed(step, "", entry.number, np.array([entry.received_total]), (str(entry.received_digest),))
 
 
-def from_standstills(messages: list[Message]) -> list[list[Event]]:
-    """Ranks remember only their last few calls, so those that any rank may have forgotten are left out."""
-    by_rank = [
-        [events.Collective(s, g, tuple(m), n, k, size, t, _site(at)) for s, g, m, n, k, size, t, at in message["calls"]]
-        for message in messages
-    ]
-    oldest: dict[str, int] = {}
-    for calls in by_rank:
-        for group, number in {call.group: call.number for call in reversed(calls)}.items():
-            oldest[group] = max(number, oldest.get(group, 0))
-    return [list(_standstill(message, calls, oldest)) for message, calls in zip(messages, by_rank)]
+def _own_gradient(details: StepDetails) -> Sketches:
+    """Enough of a rank's gradient before the reduction to tell whether a NaN is its own."""
+    if details.reductions:  # DDP may average in place, so what was sent is the better witness
+        return {"sent": np.array([math.nan if details.summary.sent_non_finite else 0.0])}
+    return {tensor.name: np.array([tensor.norm]) for tensor in details.tables.get("local", ())}
 
 
-def _standstill(message: Message, calls: list[events.Collective], oldest: dict[str, int]) -> Iterator[Event]:
+def _nan_events(details: StepDetails) -> Iterator[Event]:
+    summary = details.summary
+    loss_is_finite = math.isfinite(summary.loss or 0)
+    origin = details.nan_origin
+    if origin is None and loss_is_finite:
+        origin = _origin_in_backward(details)
+    if origin:
+        output = Summary((), 0, 0, 0, 0, 0, num_nan=1)
+        layer = origin.layer if names.path_of(origin.layer) else ""
+        yield events.Op(summary.step, 1, "", origin.op, None, layer, output, backward=loss_is_finite)
+        yield events.Backward(summary.step, summary.loss, None, op=1)
+
+
+def _origin_in_backward(details: StepDetails) -> NanOrigin | None:
+    """There a NaN reaches every layer before the one where it began."""
+    non_finite = [tensor.name for tensor in details.tables.get("local", ()) if not math.isfinite(tensor.norm)]
+    received_it = details.reductions and not details.summary.sent_non_finite
+    if not non_finite or received_it:
+        return None
+    last = non_finite[-1]
+    return NanOrigin("a gradient", names.join(names.model_of(last), LAST_PART.sub("", names.path_of(last))))
+
+
+def _position_events(position: Position, seconds: float, oldest: dict[str, int], world_size: int) -> Iterator[Event]:
+    calls = position.calls
     step = calls[-1].step if calls else 1
     for call in calls:
-        if call is calls[-1] and message["waiting"]:
+        if call is calls[-1] and position.waiting:
             yield call
-        elif call.number >= oldest[call.group] and len(call.members) == message["world_size"]:
-            yield from (call, events.Completed(call.step, call.group, call.number))
-    yield events.Standstill(step, message["quiet"], tuple(Site(file, line) for file, line, _ in message["stack"]))
-    if message["finished"] and not message["waiting"]:
+        elif call.number >= oldest[call.group] and len(call.members) == world_size:
+            yield call
+            yield events.Completed(call.step, call.group, call.number)
+    yield events.Standstill(step, seconds, tuple(Site(frame.file, frame.line) for frame in position.stack))
+    if position.finished and not position.waiting:
         yield events.End(step, "finished")

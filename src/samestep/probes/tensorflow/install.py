@@ -2,6 +2,7 @@
 
 import tensorflow as tf
 
+from samestep.engines.lifecycle import attach_engines
 from samestep.probes import patch
 from samestep.probes.patch import Patch
 from samestep.probes.session import Session
@@ -21,32 +22,43 @@ def install(session: Session) -> None:
 
 
 def _patches(session: Session) -> list[Patch]:
+    # Imported here, since they fail to load with a version of TensorFlow that lacks a name in compat.py.
     from samestep.probes.tensorflow import compat
     from samestep.probes.tensorflow.alter.batch_size import Widener
     from samestep.probes.tensorflow.alter.devices import Devices
     from samestep.probes.tensorflow.alter.functions import Functions
     from samestep.probes.tensorflow.alter.replay import Replay
-    from samestep.probes.tensorflow.ledger import Ledger
     from samestep.probes.tensorflow.observe.draws import Draws
     from samestep.probes.tensorflow.observe.graphs import Graphs
     from samestep.probes.tensorflow.observe.norms import Norms
     from samestep.probes.tensorflow.observe.ops import Ops
-    from samestep.probes.tensorflow.observe.replicas import Replicas
+    from samestep.probes.tensorflow.observe.replicas import BACKEND, Replicas
     from samestep.probes.tensorflow.observe.sessions import Sessions
+    from samestep.probes.tensorflow.observe.state import States
     from samestep.probes.tensorflow.observe.trace import Tracer
+    from samestep.probes.tensorflow.observe.updates import Updates
     from samestep.probes.tensorflow.observe.variables import Variables
     from samestep.probes.tensorflow.places import Places
+    from samestep.probes.tensorflow.recorder import Recorder
 
-    ledger = Ledger(session, lambda: devices.machine())
-    devices, places, widener, tracer = Devices(ledger), Places(session.sites), Widener(session), Tracer(ledger)
+    devices = Devices(session, on_strategy=lambda: recorder.host(1, BACKEND))
+    recorder = Recorder(session, devices.machine)
     if session.plan.crash_control:
         return devices.patches()
-    variables = Variables(lambda: places.here().site)
-    replay = Replay(ledger, widener) if session.replaying else None
-    ops, graphs = Ops(ledger, places, variables, tracer), Graphs(places, variables, session.changes.gradient_factor)
-    draws, norms = Draws(ledger, places, variables, ops, replay), Norms(ledger, places, replay)
-    replicas = Replicas(ledger, places, variables, ops, tracer, replay)
-    sessions = Sessions(ledger, places, variables, graphs, draws, norms, tracer, replay)
+    places = Places(session.sites)
+    widener = Widener(session)
+    tracer = Tracer(recorder)
+    replay = Replay(recorder, widener) if session.replaying else None
+    states = States(recorder, replay)
+    variables = Variables(lambda: places.here().site, on_creation=states.created)
+    ops = Ops(recorder, places, variables, tracer)
+    graphs = Graphs(session, places, variables)
+    draws = Draws(recorder, places, variables, replay)
+    norms = Norms(recorder, places, variables, replay)
+    replicas = Replicas(recorder, places, variables, states, ops, tracer, replay)
+    sessions = Sessions(recorder, places, variables, graphs, draws, norms, tracer, replay)
+    updates = Updates(recorder, places, variables, replicas, graphs)
     compat.listen(graphs)
     probes = devices, Functions(session), widener, places, variables, graphs, draws, norms, replicas, sessions
-    return [entry for probe in probes for entry in probe.patches()]
+    patches = [entry for probe in probes for entry in probe.patches()]
+    return patches + attach_engines("tensorflow", updates, variables.weights_of)

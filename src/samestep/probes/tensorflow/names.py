@@ -1,12 +1,10 @@
 """One name for each variable, though Keras gives several the same."""
 
-import re
 from collections import Counter
 from typing import Any
 
+from samestep.recording import names
 from samestep.recording.events import Site
-
-RUNNING_STATISTIC = re.compile(r"moving_(mean|var|std)|renorm_")
 
 
 class Namer:
@@ -18,4 +16,4 @@ class Namer:
         if made_at and name.endswith("Variable"):  # a strategy makes unnamed ones too, and more for more replicas
             name += f"@{made_at.line}"
         self._counts[name] += 1
-        return name + (f"#{self._counts[name]}" if self._counts[name] > 1 else "")
+        return names.join(names.MODEL, names.numbered(name, self._counts[name]))

@@ -1,4 +1,4 @@
-"""Every private torch name that the probes call, in one place. Names that they patch are listed in the patches."""
+"""Every private torch name that the observers and `watch` rely on, in one place."""
 
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
@@ -9,6 +9,12 @@ import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
+
+# Places to patch, as (module, name).
+FSDP_UNSHARD = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded"
+JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
+
+without_function_modes = torch._C.DisableTorchFunction
 
 
 class DispatchMode(TorchDispatchMode):
@@ -149,9 +155,9 @@ def loss_scale(scaler: Any) -> float:
     return scaler.get_scale() if scaler.is_enabled() else 1.0
 
 
-def fsdp_parameters(fsdp_parameter: Any) -> tuple[torch.Tensor, torch.Tensor]:
-    """The sharded parameter that the optimizer holds, and the whole one that autograd sees."""
-    return fsdp_parameter.sharded_param, fsdp_parameter._unsharded_param
+def unsharded_parameter(fsdp_parameter: Any) -> torch.Tensor:
+    """The whole parameter that autograd sees, where the optimizer holds a sharded one."""
+    return fsdp_parameter._unsharded_param
 
 
 def work_of(result: Any) -> Any:

@@ -1,10 +1,11 @@
-"""Wires the observers to whatever the plan alters."""
+"""Wires the observers to whatever the plan alters. Nothing here reads its Changes, which may arrive later."""
 
+from collections.abc import Callable
 from functools import partial
 
 import torch
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from samestep.engines.lifecycle import LiveEngines, attach_engines
 from samestep.probes import patch
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import Pacer
@@ -24,20 +25,22 @@ from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.alter.replay_weights import force_weights
 from samestep.probes.torch.alter.taming import Tamer
 from samestep.probes.torch.alter.virtual_gpus import virtual_gpus
+from samestep.probes.torch.observe.backward import BackwardPasses
 from samestep.probes.torch.observe.calls import Calls
 from samestep.probes.torch.observe.collectives import Collectives
 from samestep.probes.torch.observe.cuts import Cuts
-from samestep.probes.torch.observe.draws import Draws
+from samestep.probes.torch.observe.draws import Draws, Feed
 from samestep.probes.torch.observe.gradients import Gradients
+from samestep.probes.torch.observe.landmarks import landmarks
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.loaders import Loaders
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.ops import Ops
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
-from samestep.probes.torch.observe.steps import Steps
+from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
-from samestep.recording.events import Tally
+from samestep.recording.events import Moment
 
 
 def install(session: Session) -> None:
@@ -51,7 +54,7 @@ def install(session: Session) -> None:
         session.refuse("--device cuda was given, but torch finds no GPU")
     _adapt(session, devices)
     if session.plan.crash_control:
-        _count_steps(session)
+        patch.apply(attach_engines("torch", StepCounter(session), naming=lambda engine: {}))
     else:
         _observe(session, devices)
 
@@ -71,64 +74,69 @@ def _adapt(session: Session, devices: Devices) -> None:
     patch.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:
         patch.apply(in_float32(session))
-    if plan.changes.gather_gradients:
-        patch.apply(differentiable_gather())
-
-
-def _count_steps(session: Session) -> None:
-    """Ends an unobserved run once it is past the step that crashed. Of nested optimizers, the outermost counts."""
-    stepping: list[object] = []
-
-    def after(*_: object) -> None:
-        stepping.pop()
-        if not stepping:
-            session.emit(Tally(session.step, 0, 0))
-            if session.step >= (session.plan.last_step or 0):
-                session.stop()
-            session.next_step()
-
-    register_optimizer_step_pre_hook(lambda optimizer, *_: stepping.append(optimizer))
-    register_optimizer_step_post_hook(after)
+    if session.replaying:
+        patch.apply(differentiable_gather(session))
 
 
 def _observe(session: Session, devices: Devices) -> None:
-    plan = session.plan
-    generators, pacer, models = Generators(), Pacer(session), Models(session)
-    lineage, cuts, path, tracer = Lineage(session), Cuts(session), Path(session), Tracer(session)
-    states, gradients = States(session, models), Gradients(session, models)
-    steps = Steps(session, models, states, gradients, pacer)
+    generators = Generators()
     replay = Replay(session, generators) if session.replaying else None
-    tamer = Tamer(session, generators, replay.draw if replay else None) if plan.fixed_randomness else None
-    loaders = Loaders(session, pacer, generators, RecordedBatches(session, replay).feed if replay else None)
-    calls = Calls(session, models, states, lineage, cuts, path, pacer, replay.input if replay else None)
-    draws = Draws(session, lambda: steps.has_optimizer, tamer.draw if tamer else replay.draw if replay else None)
+    feed_draw: Feed | None = replay.draw if replay else None
+    tamer = None
+    if session.plan.fixed_randomness:
+        tamer = Tamer(session, generators, feed_draw)
+        feed_draw = tamer.draw
 
-    states.after_snapshot.append(gradients.follow)
-    gradients.producer = tracer.producer
-    gradients.before_backward += [states.before_backward, cuts.before_backward, partial(path.add, "backward")]
+    engines = LiveEngines()
+    pacer = Pacer(session)
+    models = Models(session)
+    lineage = Lineage(session)
+    cuts = Cuts(session)
+    path = Path(session)
+    tracer = Tracer(session)
+    gradients = Gradients(session, models)
+    draws = Draws(session, engines, feed_draw)
+    collectives = Collectives(session, models, gradients, path)
+    loaders = Loaders(session, pacer, generators, RecordedBatches(session, replay).feed if replay else None)
     loaders.with_batch.append(cuts.fetched)
+
+    after_snapshot: list[Callable[[str, Moment], None]] = [gradients.follow]
+    if replay:
+        after_snapshot.append(partial(force_weights, session, models))
+    states = States(session, models, after_snapshot)
+
+    before_backward: list[Callable[[], None]] = [
+        states.before_backward,
+        cuts.before_backward,
+        partial(path.add, "backward"),
+    ]
+    after_creation: list[Callable[[], None]] = []
+    on_entering: list[Callable[[torch.nn.Module], None]] = []
     if not devices.virtual:
-        calls.on_entering.append(partial(show_recurrent_dropout, session))
+        on_entering.append(partial(show_recurrent_dropout, session))
     if tamer:
         loaders.after_fetch.append(tamer.reseed)
     if replay:
-        states.after_snapshot.append(partial(force_weights, session, models))
         loaders.after_fetch.append(replay.settle)
-        steps.after_creation.append(replay.settle)
-        gradients.before_backward.append(replay.before_backward)
-    if replay and plan.changes.shard_statistics:
-        calls.normalise = replay.normalise_by_shard
+        after_creation.append(replay.settle)
+        before_backward.append(replay.before_backward)
     if session.is_reference:
-        calls.on_entering.append(partial(match_names, session, models, states, steps.optimises))
         widener = Widener(session, models)
         patch.apply(widener.patches())
         loaders.after_fetch.append(widener.at_fetch)
-        steps.after_creation.append(widener.at_optimizer)
+        after_creation.append(widener.at_optimizer)
+        on_entering.append(partial(match_names, session, models, states, engines))
 
-    for probe in (generators, models, gradients, steps, loaders, calls, draws):
+    backward_passes = BackwardPasses(session, gradients, tracer, before_backward)
+    steps = Steps(session, engines, models, states, gradients, pacer, after_creation)
+    feed_input = replay.input if replay else None
+    normalise_by_shard = replay.normalise_by_shard if replay else None
+    calls = Calls(session, models, states, lineage, cuts, path, pacer, on_entering, feed_input, normalise_by_shard)
+
+    for probe in (generators, models, gradients, backward_passes, collectives, loaders, calls, draws):
         patch.apply(probe.patches())
+    patch.apply(attach_engines("torch", steps, models.weights_of))
+    patch.apply(landmarks(session, states))
     patch.apply(lightning_epochs(pacer))
     calls.__enter__()
-    Ops(
-        session, states, gradients, draws, Collectives(session, models, gradients, path), lineage, cuts, tracer
-    ).__enter__()
+    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer).__enter__()

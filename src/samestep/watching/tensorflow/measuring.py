@@ -9,13 +9,13 @@ import numpy as np
 import tensorflow as tf
 import xxhash
 
+from samestep.engines.protocol import Engine, Tensor
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.names import RUNNING_STATISTIC, Namer
+from samestep.probes.tensorflow.names import Namer
 from samestep.recording.store import raw_bytes
-from samestep.watching.measure import ROW, Measure, Scan
+from samestep.watching.measure import ROW, Measure, Scan, Table
+from samestep.watching.messages import Part
 from samestep.watching.tensorflow.gauges import Gauge, Reading
-
-Table = tuple[list[str], Scan]
 
 
 def _scan(hashes: Any, totals: Any = 0, squares: Any = 0) -> Scan:
@@ -28,12 +28,12 @@ def number(value: float) -> Scan:
     return _scan([0], value)
 
 
-def fill(measure: Measure, part: str, readings: list[tuple[Gauge, Reading]]) -> None:
+def fill(measure: Measure, part: Part, readings: list[tuple[Gauge, Reading]]) -> None:
     """A gradient's norm stands in for its hash: equal gradients have equal norms, to the bit."""
     if readings:
         squares = np.concatenate([reading.squares for _, reading in readings])
         hashes = [xxhash.xxh3_64_intdigest(value.tobytes()) for value in squares]
-        measure.tables[part] = [name for gauge, _ in readings for name in gauge.names], _scan(hashes, 0, squares)
+        measure.tables[part] = Table([name for gauge, _ in readings for name in gauge.names], _scan(hashes, 0, squares))
     if part == "local":
         measure.losses = [number(reading.loss) for _, reading in readings]
 
@@ -45,6 +45,7 @@ class Names:
         self.trained: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._known: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._names: dict[int, str] = {}
+        self._running_statistics: set[str] = set()
         self._namer = Namer()
         self._searched = False
 
@@ -56,15 +57,30 @@ class Names:
 
     def train(self, variable: Any) -> str:
         if (name := self._of(variable)) not in self.trained:
-            self.trained[name], self._searched = variable, False
+            self.trained[name] = variable
+            self._searched = False
         return name
 
+    def weights_of(self, engine: Engine) -> dict[str, Tensor]:
+        plain = [(compat.plain_variable(variable), variable) for variable in engine.parameters()]
+        return {self.train(inner): variable for inner, variable in plain if inner is not None}
+
     def others(self) -> dict[str, Any]:
-        if not self._searched:  # a model may have been built before we were
-            self._searched = True
-            for variable in [item for item in gc.get_objects() if type(item) is compat.MirroredVariable]:
-                self._of(variable)
-        return {n: v for n, v in self._known.items() if n not in self.trained and not RUNNING_STATISTIC.search(n)}
+        """Each replica rightly keeps batch normalisation's figures of its own, so those are left out."""
+        if not self._searched:
+            self._search()
+        left_out = self._running_statistics.union(self.trained)
+        return {name: variable for name, variable in self._known.items() if name not in left_out}
+
+    def _search(self) -> None:
+        """A model may have been built before watching began."""
+        self._searched = True
+        batch_norms = compat.batch_norm_classes()
+        for item in gc.get_objects():
+            if type(item) is compat.MirroredVariable:
+                self._of(item)
+            elif issubclass(type(item), batch_norms):
+                self._running_statistics.update(map(self._of, compat.running_statistics(item)))
 
 
 def hash_copies(variables: Mapping[str, Any], world_size: int) -> list[Table]:
@@ -72,7 +88,7 @@ def hash_copies(variables: Mapping[str, Any], world_size: int) -> list[Table]:
     copies = {name: found for name, v in variables.items() if len(found := compat.copies_of(v)) == world_size > 1}
     with tf.init_scope():
         return [
-            (list(copies), _scan([xxhash.xxh3_64_intdigest(_bytes(found[rank])) for found in copies.values()]))
+            Table(list(copies), _scan([xxhash.xxh3_64_intdigest(_bytes(found[rank])) for found in copies.values()]))
             for rank in range(world_size)
         ]
 

@@ -5,44 +5,53 @@ import math
 import os
 import time
 from collections import deque
+from collections.abc import Iterable
+from dataclasses import replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
+from samestep.engines.lifecycle import LiveEngines, attach_engines
+from samestep.engines.protocol import Engine, Listener
+from samestep.engines.torch.optimizer import existing
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.steps import closure_of, settings_of, with_closure
 from samestep.probes.torch.tensors import tensors_in
 from samestep.watching.cadence import Cadence
 from samestep.watching.guard import Guard
-from samestep.watching.measure import Measure
+from samestep.watching.measure import Measure, Table
 from samestep.watching.settings import Settings
-from samestep.watching.torch.birth import find_birth
 from samestep.watching.torch.link import Link
 from samestep.watching.torch.names import Names
+from samestep.watching.torch.nan_origin import find_nan_origin
 from samestep.watching.torch.scan import scan
 from samestep.watching.torch.traffic import Traffic
 
 STATE_EVERY = 8  # the optimizer's state is twice the weights, and any fault in it reaches them anyway
+FIRST_STEPS = 2  # their state is always read: a state that was loaded on one rank only shows there
+MAX_RECENT = 256  # checked steps whose details rank 0 can still ask for
+MAX_LOSSES = 1024  # in one step, which bounds the memory of a job that never steps
 
 
-class Hooks:
+class Hooks(Listener):
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
-        self._sites, self._names = Sites(os.getcwd()), Names()
+        self._sites = Sites(os.getcwd())
+        self._names = Names()
+        self._engines = LiveEngines()
+        self._searched = False  # for optimizers that were made before watching began
         self._cadence = Cadence(settings.every)
-        self._guarded = Guard(self._cadence, torch.no_grad)
-        self._guarded.on_failure = self._give_up
+        self._guarded = Guard(self._cadence, torch.no_grad, self._give_up)
         self._measure = Measure(1, checked=True)
-        self._traffic = Traffic(self._sites, lambda: self._measure, self._guarded, self._scan_own_gradients)
+        self._traffic = Traffic(self._sites, lambda: self._measure, self._guarded, self._found_nan)
         self._link: Link | None = None
-        self._nesting = self._num_backwards = self._num_checks = 0
+        self._num_backwards = 0
+        self._num_checks = 0
         self._began = time.perf_counter()
-        self._recent: deque[Measure] = deque(maxlen=256)
+        self._recent: deque[Measure] = deque(maxlen=MAX_RECENT)
 
     def install(self) -> None:
         patch.apply(
@@ -50,15 +59,13 @@ class Hooks:
                 Patch("torch.autograd", "backward", self._backward),
                 Patch("torch.nn.parallel", "DistributedDataParallel.forward", self._forward),
                 Patch("torch.amp", "GradScaler.scale", self._scale),
-                Patch("torch.amp", "GradScaler.step", self._scaled_step),
                 Patch("torch.distributed", "init_process_group", self._join),
                 Patch("torch.distributed", "destroy_process_group", self._leave),
                 Patch("multiprocessing.process", "BaseProcess.run", self._child),
             ]
         )
         self._traffic.install()
-        register_optimizer_step_pre_hook(self._before_step)
-        register_optimizer_step_post_hook(self._after_step)
+        patch.apply(attach_engines("torch", self, self._names.weights_of))
         atexit.register(self._finish)
         if dist.is_initialized():
             self._guarded(self._connect)
@@ -95,10 +102,12 @@ class Hooks:
     def _forward(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         measure = self._measure
         if not torch.compiler.is_compiling() and measure.checked and not measure.inputs and torch.is_grad_enabled():
-            measure.inputs = self._guarded(
-                lambda: scan(found, False) if (found := tensors_in((args, kwargs))) else None
-            )
+            self._guarded(self._scan_inputs, (args, kwargs))
         return original(model, *args, **kwargs)
+
+    def _scan_inputs(self, arguments: Any) -> None:
+        if tensors := tensors_in(arguments):
+            self._measure.inputs = scan(tensors, with_figures=False)
 
     def _backward(self, original: Original, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._traffic.in_backward:
@@ -120,25 +129,47 @@ class Hooks:
         if loss is None or loss.grad_fn is None:
             return None
         if loss.numel() == 1:
-            # Looking at a GPU's loss is free only if the script has just waited for it.
-            free = loss.is_cpu or (loss.is_cuda and torch.cuda.current_stream(loss.device).query())
-            if free and not measure.birth and not math.isfinite(compat.local(loss).item()):
-                measure.checked, measure.birth = True, find_birth(loss, self._names.of)
-            if len(measure.losses) < 1024 and (measure.checked or not loss.is_cpu):
-                measure.losses.append(scan([loss.detach().float()]))
+            self._look_at_loss(loss)
         if not measure.checked:
             return None
-        measure.facts["backward_site"] = self._sites.here()
+        measure.facts = replace(measure.facts, backward_site=self._sites.here())
         # Queued as the pass begins, this runs when it ends but before DDP writes the averages back.
         return loss.register_hook(lambda _: compat.at_end_of_backward(lambda: self._guarded(self._scan_own_gradients)))
 
-    def _scan_own_gradients(self, first_nan: bool = False) -> None:
-        """`first_nan` says that a NaN is about to be sent. That sight of it is kept, as it shows where it began."""
+    def _look_at_loss(self, loss: torch.Tensor) -> None:
         measure = self._measure
-        named = [(name, p.grad) for name, p in self._names.parameters() if p.grad is not None]
-        if named and not measure.poisoned:
-            measure.tables["local"] = [name for name, _ in named], scan([gradient for _, gradient in named])
-        measure.poisoned |= first_nan
+        # Looking at a GPU's loss is free only if the script has just waited for it.
+        free = loss.is_cpu or (loss.is_cuda and torch.cuda.current_stream(loss.device).query())
+        if free and not measure.nan_origin and not math.isfinite(compat.local(loss).item()):
+            measure.checked = True
+            measure.nan_origin = find_nan_origin(loss, self._name_of)
+        if len(measure.losses) < MAX_LOSSES and (measure.checked or not loss.is_cpu):
+            measure.losses.append(scan([loss.detach().float()]))
+
+    def _all_engines(self) -> LiveEngines:
+        if not self._searched:
+            self._searched = True
+            for engine in existing(self._names.weights_of):
+                self._engines.add(engine)
+        return self._engines
+
+    def _name_of(self, parameter: torch.Tensor) -> str:
+        named = (entry for engine in self._all_engines() for entry in engine.weights().items())
+        return next((name for name, weight in named if weight is parameter), "")
+
+    def _scan_own_gradients(self) -> None:
+        if self._measure.sent_nan:
+            return
+        # Optimizers may share a weight.
+        named = {id(g): (name, g) for engine in self._all_engines() for name, g in engine.gradients().items()}
+        if named:
+            self._measure.tables["local"] = _table(named.values(), with_figures=True)
+
+    def _found_nan(self) -> None:
+        """A NaN is about to be sent. The gradients are kept as they are now, which shows where it began."""
+        self._measure.checked = True
+        self._scan_own_gradients()
+        self._measure.sent_nan = True
 
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
@@ -146,71 +177,57 @@ class Hooks:
             self._measure.loss_scale = self._guarded(lambda: scan([compat.loss_scale_tensor(scaler)]))
         return scaled
 
-    def _scaled_step(self, original: Original, scaler: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        step = self._measure.step
-        result = original(scaler, optimizer, *args, **kwargs)
-        if self._measure.step == step:  # an overflow: the optimizer's hooks never fired
-            self._guarded(self._record, optimizer)
-            self._guarded(self._conclude)
-        return result
+    def created(self, engine: Engine) -> None:
+        self._guarded(self._engines.add, engine)
 
-    def _before_step(self, optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        self._nesting += 1
-        if self._nesting > 1:
-            return None
-        if (closure := closure_of(args, kwargs)) is None:
-            return self._guarded(self._record, optimizer)
+    def gradients_ready(self, engine: Engine) -> None:
+        if self._measure.checked:
+            self._guarded(self._record, engine)
 
-        def observed_closure() -> Any:
-            loss = closure()
-            if "settings" not in self._measure.facts:
-                self._guarded(self._record, optimizer)
-            return loss
+    def update_ends(self, engine: Engine) -> None:
+        self._guarded(self._conclude)
 
-        return with_closure(args, kwargs, observed_closure)
+    def update_skipped(self, engine: Engine) -> None:
+        self.gradients_ready(engine)
+        self.update_ends(engine)
 
-    def _after_step(self, *_: Any) -> None:
-        self._nesting -= 1
-        if not self._nesting:
-            self._guarded(self._conclude)
-
-    def _record(self, optimizer: Any) -> None:
+    def _record(self, engine: Engine) -> None:
         measure = self._measure
-        if not measure.checked:
-            return
         self._num_checks += 1
-        model = self._names.model(optimizer)
-        whole = model.parameters
-        with_gradient = [(name, p.grad) for name, p in whole if p.grad is not None]
-        parts = {"weights": whole, "buffers": model.buffers(), "gradients": with_gradient}
-        if measure.step <= 2 or self._num_checks % STATE_EVERY == 0:
-            parts["state"] = [
-                (name, t)
-                for name, p in whole
-                for t in optimizer.state.get(p, {}).values()
-                if torch.is_tensor(t) and t.dim()
-            ]
-        for part, named in parts.items():
-            measure.tables[part] = (
-                [name for name, _ in named],
-                scan([tensor for _, tensor in named], part == "gradients"),
-            )
-        measure.facts.update(settings=settings_of(optimizer), site=self._sites.here())
+        self._engines.add(engine)
+        tensors = self._names.tensors(engine)
+        measure.tables["weights"] = _table([*tensors.trained.items(), *tensors.frozen.items()])
+        measure.tables["buffers"] = _table(tensors.buffers().items())
+        measure.tables["gradients"] = _table(engine.gradients().items(), with_figures=True)
+        if measure.step <= FIRST_STEPS or self._num_checks % STATE_EVERY == 0:
+            slots = [(name, slot) for name, own in engine.state().items() for slot in own.values()]
+            measure.tables["state"] = _table((name, slot) for name, slot in slots if _is_array(slot))
+        measure.facts = replace(measure.facts, settings=engine.settings(), site=self._sites.here())
 
     def _conclude(self) -> None:
-        measure, now = self._measure, time.perf_counter()
+        measure = self._measure
+        now = time.perf_counter()
         self._connect()
-        if self._link and (measure.losses or "settings" in measure.facts):
-            measure.facts.update(
+        if self._link and (measure.losses or "weights" in measure.tables):
+            measure.facts = replace(
+                measure.facts,
                 world_size=self._link.world_size,
                 seconds=now - self._began,
                 busy_seconds=min(now, self._traffic.first_wait) - self._began,
-                backwards=self._num_backwards,
-                collectives=self._traffic.num_calls,
+                num_backwards=self._num_backwards,
+                num_collectives=self._traffic.num_calls,
             )
             self._link.send(measure)
         self._traffic.first_wait = math.inf
-        self._measure = Measure(
-            measure.step + 1, self._cadence.next_is_checked(measure.step, measure.checked, now - self._began)
-        )
+        checked = self._cadence.next_is_checked(measure.step, measure.checked, now - self._began)
+        self._measure = Measure(measure.step + 1, checked)
         self._began = now
+
+
+def _is_array(slot: Any) -> bool:
+    return torch.is_tensor(slot) and slot.dim() > 0
+
+
+def _table(named: Iterable[tuple[str, torch.Tensor]], with_figures: bool = False) -> Table:
+    pairs = list(named)
+    return Table([name for name, _ in pairs], scan([tensor for _, tensor in pairs], with_figures))

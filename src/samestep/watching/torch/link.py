@@ -1,7 +1,6 @@
 """Each rank's watching thread. It talks through torch.distributed's store, which still answers during a hang."""
 
 import itertools
-import json
 import math
 import os
 import queue
@@ -11,20 +10,24 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
-from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from samestep.probes.torch import compat
+from samestep.watching import messages
 from samestep.watching.judge import STOPPED, Judge
-from samestep.watching.measure import Measure, Message
+from samestep.watching.measure import Measure
+from samestep.watching.messages import Answer, Frame, Orders, Position, Request, Status, StepSummary
 from samestep.watching.settings import Settings
 from samestep.watching.torch.traffic import Traffic
 
-BEAT_SECONDS = 0.25
+BEAT_SECONDS = 0.25  # between rounds of talk: rare enough to cost the job nothing
+LAST_BEAT_SECONDS = 0.02  # the same while the job waits for us to leave
 QUIET_SECONDS = 1.5  # without progress for this long, a rank sends its stack
-FAREWELL_SECONDS = 3
+FAREWELL_SECONDS = 3  # that a finished job waits for its last steps to be judged
+MAX_QUEUED = 4096  # measures; later ones are dropped, so that the step never waits
+MAX_FRAMES = 40  # the innermost of a stack
 _GENERATIONS = itertools.count()  # a script may join one process group after another
 MAX_UNREAD = 64  # messages that a rank leaves in the store before it waits for rank 0
 
@@ -40,19 +43,26 @@ class Link:
             if together
             else dist.HashStore()
         )
-        self._traffic, self._recent = traffic, recent
+        self._traffic = traffic
+        self._recent = recent
         machine = {
             "framework": f"torch {torch.__version__}",
             "backend": str(dist.get_backend()) if together else "none",
         }
         self._judge = Judge(settings, self.world_size, machine) if self.rank == 0 else None
-        self._measures: queue.Queue[Measure] = queue.Queue(maxsize=4096)
-        self._main, self._pid = threading.get_ident(), os.getpid()
-        self._num_sent, self._num_read = 0, [0] * self.world_size
+        self._measures: queue.Queue[Measure] = queue.Queue(maxsize=MAX_QUEUED)
+        self._main = threading.get_ident()
+        self._pid = os.getpid()
+        self._num_sent = 0
+        self._num_read = [0] * self.world_size
         self._answered = 0
-        self._progress: tuple[Any, float] = None, time.monotonic()
+        self._progress: tuple[int, int] | None = None  # the number of collectives, and the last step that was sent
+        self._progressed_at = time.monotonic()
         self._leaving = threading.Event()
-        self.closed = self.broken = self._crashed = self._abandoned = False
+        self.closed = False
+        self.broken = False
+        self._crashed = False
+        self._abandoned = False
         self._thread = threading.Thread(target=self._run, name="samestep-watch", daemon=True)
         self._thread.start()
 
@@ -63,7 +73,8 @@ class Link:
     def close(self) -> None:
         """Lets the last steps be judged. It never holds the job up for long."""
         if not self.closed and os.getpid() == self._pid:
-            self.closed, self._crashed = True, hasattr(sys, "last_value") or sys.exc_info()[0] not in (None, SystemExit)
+            self.closed = True
+            self._crashed = hasattr(sys, "last_value") or sys.exc_info()[0] not in (None, SystemExit)
             self._leaving.set()
             self._thread.join(FAREWELL_SECONDS)
             self._abandoned = True
@@ -73,7 +84,7 @@ class Link:
         try:
             while not self._beat() and not self._abandoned:
                 if self._leaving.wait(BEAT_SECONDS):
-                    time.sleep(0.02)
+                    time.sleep(LAST_BEAT_SECONDS)
         except dist.DistError:
             pass  # the store has gone with rank 0 or the launcher, so the job is over
         except Exception as error:
@@ -81,50 +92,66 @@ class Link:
 
     def _beat(self) -> bool:
         """One round of talk. Returns whether it was the last."""
-        store, leaving = self._store, self._leaving.is_set()
-        orders = json.loads(store.get("orders")) if store.check(["orders"]) else {}
-        if orders.get("stop"):
+        store = self._store
+        leaving = self._leaving.is_set()
+        orders: Orders = messages.decode(store.get("orders")) if store.check(["orders"]) else Orders()
+        if orders.stop:
             sys.stderr.flush()
             os._exit(STOPPED)
-        if orders.get("done"):
+        if orders.done:
             return True
         if not store.check([f"{self.rank}/{self._num_sent - MAX_UNREAD}"]):
-            store.set(f"{self.rank}/{self._num_sent}", json.dumps(self._message(orders, leaving)))
+            store.set(f"{self.rank}/{self._num_sent}", messages.encode(self._status(orders, leaving)))
             self._num_sent += 1
         if self._judge:
-            for rank in range(self.world_size):
-                while store.check([key := f"{rank}/{self._num_read[rank]}"]):
-                    self._judge.receive(rank, json.loads(store.get(key)))
-                    store.delete_key(key)
-                    self._num_read[rank] += 1
-            if (decided := self._judge.decide()) != orders:
-                store.set("orders", json.dumps(decided))
-                time.sleep(2 * BEAT_SECONDS if decided.get("stop") else 0)  # the store may live in this process
+            self._consult(self._judge, orders)
         return False
 
-    def _message(self, orders: Message, leaving: bool) -> Message:
+    def _consult(self, judge: Judge, standing: Orders) -> None:
+        store = self._store
+        for rank in range(self.world_size):
+            while store.check([key := f"{rank}/{self._num_read[rank]}"]):
+                judge.receive(rank, messages.decode(store.get(key)))
+                store.delete_key(key)
+                self._num_read[rank] += 1
+        orders = judge.decide()
+        if orders != standing:
+            store.set("orders", messages.encode(orders))
+            if orders.stop:  # the store may live in this process, so let the others read it first
+                time.sleep(2 * BEAT_SECONDS)
+
+    def _status(self, orders: Orders, leaving: bool) -> Status:
+        summaries = self._take_summaries()
+        answer = self._answer(orders.request)
+        quiet_seconds = self._quiet_seconds()
+        position = self._position(leaving) if quiet_seconds > QUIET_SECONDS or leaving else None
+        return Status(summaries, leaving, self.broken, quiet_seconds, answer, position)
+
+    def _take_summaries(self) -> tuple[StepSummary, ...]:
         summaries = []
         while not self._measures.empty():
-            summary = (measure := self._measures.get()).summary()
-            if measure.tables or not math.isfinite(summary["loss"] or 0):
+            measure = self._measures.get()
+            summary = measure.summary()
+            if measure.tables or not math.isfinite(summary.loss or 0):
                 self._recent.append(measure)
                 summaries.append(summary)
-        message: Message = {"summaries": summaries, "leaving": leaving, "broken": self.broken}
-        if orders.get("request", 0) > self._answered:
-            self._answered = orders["request"]
-            found = [measure.details() for measure in self._recent if measure.step in orders["steps"]]
-            message.update(answers=self._answered, details=found)
-        if (now := (self._traffic.num_calls, self._recent[-1].step if self._recent else 0)) != self._progress[0]:
-            self._progress = now, time.monotonic()
-        message["quiet"] = time.monotonic() - self._progress[1]
-        if message["quiet"] > QUIET_SECONDS or leaving:
-            frames = traceback.extract_stack(sys._current_frames().get(self._main))
-            stack = [[frame.filename, frame.lineno, frame.name] for frame in frames][-40:]
-            message.update(
-                calls=list(self._traffic.calls),
-                waiting=self._traffic.waiting,
-                stack=stack,
-                world_size=self.world_size,
-                finished=leaving and not self._crashed,
-            )
-        return message
+        return tuple(summaries)
+
+    def _answer(self, request: Request | None) -> Answer | None:
+        if request is None or request.number <= self._answered:
+            return None
+        self._answered = request.number
+        details = tuple(measure.details() for measure in self._recent if measure.step in request.steps)
+        return Answer(request.number, details)
+
+    def _quiet_seconds(self) -> float:
+        progress = self._traffic.num_calls, self._recent[-1].step if self._recent else 0
+        if progress != self._progress:
+            self._progress = progress
+            self._progressed_at = time.monotonic()
+        return time.monotonic() - self._progressed_at
+
+    def _position(self, leaving: bool) -> Position:
+        frames = traceback.extract_stack(sys._current_frames().get(self._main))[-MAX_FRAMES:]
+        stack = tuple(Frame(frame.filename, frame.lineno or 0, frame.name) for frame in frames)
+        return Position(tuple(self._traffic.calls), self._traffic.waiting, stack, leaving and not self._crashed)

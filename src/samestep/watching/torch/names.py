@@ -1,87 +1,97 @@
-"""The models that each optimizer trains, and their tensors' names. Models are walked once, not at every step."""
+"""The models that each engine trains, and their tensors' names. Models are walked once, not at every step.
+
+Watching may begin after the models were made, so those of one class are numbered by the engine's order of parameters.
+"""
 
 import gc
 import weakref
+from collections import Counter
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from samestep.probes.torch import compat
-from samestep.probes.torch.observe.steps import parameters_of
+from samestep.engines.protocol import Engine
+from samestep.probes.torch import compat, module_tree
+from samestep.recording import names
 
-Named = list[tuple[str, torch.Tensor]]
+
+class BufferPlace(NamedTuple):
+    """A script may replace a buffer, so it is looked up each time."""
+
+    module: nn.Module
+    key: str
 
 
 @dataclass
-class Model:
+class Tensors:
     """What all ranks should hold alike, in an order that they share. Sharded parameters are left out."""
 
-    identity: list[int]
-    parameters: Named = field(default_factory=list)
-    holders: list[tuple[str, nn.Module, str]] = field(default_factory=list)
+    identity: list[int]  # of the engine's parameters
+    trained: dict[str, torch.Tensor] = field(default_factory=dict)
+    frozen: dict[str, torch.Tensor] = field(default_factory=dict)
+    buffer_places: dict[str, BufferPlace] = field(default_factory=dict)
 
-    def buffers(self) -> Named:
-        found = ((name, compat.own_buffers(module).get(key)) for name, module, key in self.holders)
-        return [(name, buffer) for name, buffer in found if buffer is not None]
+    def buffers(self) -> dict[str, torch.Tensor]:
+        found = {name: compat.own_buffers(module).get(key) for name, (module, key) in self.buffer_places.items()}
+        return {name: buffer for name, buffer in found.items() if buffer is not None}
 
 
 class Names:
     def __init__(self) -> None:
-        self._models: weakref.WeakKeyDictionary[Any, Model] = weakref.WeakKeyDictionary()
-        self._names: dict[int, str] = {}
-        self._searched = False
+        self._by_optimizer: weakref.WeakKeyDictionary[Any, Tensors] = weakref.WeakKeyDictionary()
 
-    def of(self, parameter: torch.Tensor) -> str:
-        self.parameters()
-        return self._names.get(id(parameter), "")
+    def weights_of(self, engine: Engine) -> dict[str, torch.Tensor]:
+        return self.tensors(engine).trained
 
-    def parameters(self) -> Named:
-        """Those of every optimizer. The collector finds the optimizers even if we were turned on after them."""
-        if not self._searched:
-            self._searched = True
-            for optimizer in _live(torch.optim.Optimizer):
-                if "param_groups" in vars(optimizer):
-                    self.model(optimizer)
-        return list({id(p): (name, p) for model in self._models.values() for name, p in model.parameters}.values())
-
-    def model(self, optimizer: Any) -> Model:
-        trained = parameters_of(optimizer)
-        known = self._models.get(optimizer)
-        if known is None or known.identity != list(map(id, trained)):
-            known = self._models[optimizer] = _describe(trained)
-            self._names.update((id(parameter), name) for name, parameter in known.parameters)
+    def tensors(self, engine: Engine) -> Tensors:
+        parameters = engine.parameters()
+        known = self._by_optimizer.get(engine.optimizer)
+        if known is None or known.identity != list(map(id, parameters)):
+            known = self._by_optimizer[engine.optimizer] = _describe(parameters)
         return known
 
 
-def _live(kind: type) -> list[Any]:
-    return [entry for entry in gc.get_objects() if issubclass(type(entry), kind)]
-
-
-def _describe(trained: list[torch.Tensor]) -> Model:
-    model, order = Model(list(map(id, trained))), {id(parameter): index for index, parameter in enumerate(trained)}
-    modules = [module for module in _live(nn.Module) if compat.is_built(module)]
-    inner = {id(child) for module in modules for child in module.children()}
-    places = (
-        (min((order[id(p)] for p in m.parameters() if id(p) in order), default=-1), m)
-        for m in modules
-        if id(m) not in inner
-    )
-    roots = dict(sorted((entry for entry in places if entry[0] >= 0), key=lambda entry: entry[0]))
-    named = {id(parameter): (f"parameter {index}", parameter) for index, parameter in enumerate(trained)}
-    for number, root in enumerate(roots.values(), start=1):
-        prefix = f"model {number}" if len(roots) > 1 else ""
-        for name, parameter in root.named_parameters(prefix):
-            if id(parameter) in order or not parameter.requires_grad:
-                named[id(parameter)] = _unwrapped(name), parameter
-        for path, module in root.named_modules(prefix=prefix):
+def _describe(parameters: list[torch.Tensor]) -> Tensors:
+    found = Tensors(list(map(id, parameters)))
+    positions = {id(parameter): index for index, parameter in enumerate(parameters)}
+    named: dict[int, tuple[str, torch.Tensor]] = {}
+    for model, root in _models(positions).items():
+        for path, module in module_tree.walk(root):
+            for key, parameter in compat.own_parameters(module).items():
+                if parameter is not None:
+                    named.setdefault(id(parameter), (names.join(model, path, key), parameter))
             # Each rank rightly keeps BatchNorm figures of its own, and a cache is not saved with the model.
-            for key in () if compat.is_batch_norm(module) else compat.persistent_buffers(module):
-                model.holders.append((_unwrapped(f"{path}.{key}"), module, key))
-    model.parameters = [(name, p) for name, p in named.values() if compat.first_row(p) is None]
-    return model
+            if not compat.is_batch_norm(module):
+                for key in compat.persistent_buffers(module):
+                    found.buffer_places[names.join(model, path, key)] = BufferPlace(module, key)
+    for index, parameter in enumerate(parameters):
+        name = named[id(parameter)][0] if id(parameter) in named else names.join(names.LOOSE, f"parameter {index}")
+        if compat.first_row(parameter) is None:
+            found.trained[name] = parameter
+    for name, parameter in named.values():
+        if id(parameter) not in positions and not parameter.requires_grad and compat.first_row(parameter) is None:
+            found.frozen[name] = parameter
+    return found
 
 
-def _unwrapped(name: str) -> str:
-    return ".".join(part for part in name.split(".") if part not in ("", "module", "_orig_mod"))
+def _models(positions: dict[int, int]) -> dict[str, nn.Module]:
+    """The top modules that hold any of these parameters, by name."""
+    by_position = {}
+    for root in _top_modules():
+        if held := [positions[id(parameter)] for parameter in root.parameters() if id(parameter) in positions]:
+            by_position[min(held)] = module_tree.unwrapped(root)
+    counts: Counter[str] = Counter()
+    models = {}
+    for position in sorted(by_position):
+        kind = module_tree.class_name(by_position[position])
+        counts[kind] += 1
+        models[names.numbered(kind, counts[kind])] = by_position[position]
+    return models
+
+
+def _top_modules() -> list[nn.Module]:
+    modules = [entry for entry in gc.get_objects() if issubclass(type(entry), nn.Module) and compat.is_built(entry)]
+    inner = {id(child) for module in modules for child in module.children()}
+    return [module for module in modules if id(module) not in inner]

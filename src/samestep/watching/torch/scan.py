@@ -46,7 +46,8 @@ def scan(tensors: list[torch.Tensor], with_figures: bool = True) -> Scan:
 
 def unpack(result: torch.Tensor) -> np.ndarray:
     """The kernel's output as rows."""
-    words, count = result.numpy(), len(result) // 4
+    words = result.numpy()
+    count = len(result) // 4
     return np.column_stack([words[:count], words[count:].reshape(count, 3)]).view(ROW)[:, 0]
 
 
@@ -54,7 +55,8 @@ def _on_gpu(tensors: list[torch.Tensor]) -> tuple[torch.cuda.Event, torch.Tensor
     from samestep.watching.torch.kernel import launch  # Triton comes only with GPU builds of torch
 
     with torch.cuda.device(tensors[0].device):
-        host, done = launch(tensors).to("cpu", non_blocking=True), torch.cuda.Event(blocking=True)
+        host = launch(tensors).to("cpu", non_blocking=True)
+        done = torch.cuda.Event(blocking=True)
         done.record()
     return done, host
 
@@ -66,7 +68,10 @@ def _on_cpu(tensor: torch.Tensor, with_figures: bool) -> tuple[int, float, float
     digest = xxhash.xxh3_64_intdigest(flat.view(torch.uint8).numpy().data)
     if not with_figures or not flat.is_floating_point():
         return digest, 0, 0, 0
+    pieces = [flat] if flat.element_size() > 2 else map(torch.Tensor.float, flat.split(HALF_PIECE))
     total = squares = 0.0
-    for piece in [flat] if flat.element_size() > 2 else (piece.float() for piece in flat.split(HALF_PIECE)):
-        total, squares = total + piece.sum().item(), squares + piece.dot(piece).item()
-    return digest, total, squares, 0 if math.isfinite(squares) else flat.numel() - flat.isfinite().sum().item()
+    for piece in pieces:
+        total += piece.sum().item()
+        squares += piece.dot(piece).item()
+    num_non_finite = 0 if math.isfinite(squares) else flat.numel() - flat.isfinite().sum().item()
+    return digest, total, squares, num_non_finite

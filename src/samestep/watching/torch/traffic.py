@@ -10,13 +10,15 @@ import torch
 
 from samestep.probes.sites import Sites
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.collectives import SENT, kind_of
-from samestep.probes.torch.tensors import dtype_name, tensors_in
+from samestep.probes.torch.observe.collectives import kind_of, sent_tensors
+from samestep.probes.torch.tensors import dtype_name
+from samestep.recording.events import Collective
 from samestep.watching.measure import Measure, Reduction
 from samestep.watching.torch.scan import scan
 
-NUM_REMEMBERED = 16
-MIN_VERIFIED_SIZE = 2
+NUM_REMEMBERED = 16  # calls: ranks that hang are never further apart
+MIN_VERIFIED_SIZE = 2  # a single number is a metric or a flag
+MAX_VERIFIED = 4096  # reductions in one step, which bounds the memory of a job that never steps
 
 
 class Traffic:
@@ -25,7 +27,7 @@ class Traffic:
         sites: Sites,
         measure: Callable[[], Measure],
         guarded: Callable[..., Any],
-        found_nan: Callable[[bool], None],
+        found_nan: Callable[[], None],
     ) -> None:
         self._sites = sites
         self._measure = measure
@@ -40,9 +42,9 @@ class Traffic:
     def reset(self) -> None:
         self.num_calls = 0
         self._numbers: dict[str, int] = {}
-        # The step, group, members, number, kind, size, type and line of the latest calls.
-        self.calls: deque[tuple[Any, ...]] = deque(maxlen=NUM_REMEMBERED)
-        self._inside, self._work = False, None
+        self.calls: deque[Collective] = deque(maxlen=NUM_REMEMBERED)
+        self._inside = False
+        self._work: Any = None
 
     def install(self) -> None:
         self._library = compat.intercept_collectives(lambda name: kind_of(name) is not None, self._run)
@@ -68,35 +70,52 @@ class Traffic:
         return result
 
     def _enter(self, op: Any, arguments: dict[str, Any]) -> Callable[[Any], None] | None:
-        measure, kind = self._measure(), kind_of(compat.op_name(op))
-        group, members = compat.describe_group(arguments["process_group"])
-        sent = tensors_in(next((arguments[key] for key in SENT if key in arguments), []))
-        size, dtype, site = (
-            sum(tensor.numel() for tensor in sent),
-            dtype_name(sent[0]) if sent else "",
-            self._sites.here(),
-        )
-        number = self._numbers[group] = self._numbers.get(group, -1) + 1
-        self.num_calls += 1
-        self.calls.append((measure.step, group, members, number, kind, size, dtype, site))
-        if kind != "all_reduce" or len(sent) != 1 or size < MIN_VERIFIED_SIZE or not sent[0].is_floating_point():
+        """Notes the call. For a reduction that is to be verified, it returns what does that, given the handle."""
+        sent = sent_tensors(arguments)
+        call = self._note(kind_of(compat.op_name(op)) or "", arguments, sent)
+        if call.kind != "all_reduce" or len(sent) != 1:
             return None
-        tensor, reduction = sent[0], compat.reduction_name(arguments["reduce_op"])
+        if call.size < MIN_VERIFIED_SIZE or not sent[0].is_floating_point():
+            return None
         self.first_wait = min(self.first_wait, time.perf_counter())
-        # A NaN must be seen before it spreads, so the CPU looks for one at every step.
-        if tensor.is_cpu and not tensor.is_sparse and not measure.poisoned and not math.isfinite(tensor.sum().item()):
-            measure.checked = True
-            self._found_nan(True)
-        everyone = len(members) == torch.distributed.get_world_size()
-        awaited = self.in_backward or not arguments.get("async_op", True)
-        if not (measure.checked and everyone and awaited) or tensor.is_sparse or reduction not in ("sum", "avg"):
+        if sent[0].is_sparse:
             return None
-        before, version = scan([tensor]), compat.version(tensor)
+        self._look_for_nan(sent[0])
+        everyone = len(call.members) == torch.distributed.get_world_size()
+        awaited = self.in_backward or not arguments.get("async_op", True)
+        reduction = compat.reduction_name(arguments["reduce_op"])
+        if self._measure().checked and everyone and awaited and reduction in ("sum", "avg"):
+            return self._verifier(call, sent[0], reduction)
+        return None
+
+    def _note(self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor]) -> Collective:
+        group, members = compat.describe_group(arguments["process_group"])
+        number = self._numbers[group] = self._numbers.get(group, -1) + 1
+        size = sum(tensor.numel() for tensor in sent)
+        dtype = dtype_name(sent[0]) if sent else ""
+        call = Collective(self._measure().step, group, members, number, kind, size, dtype, self._sites.here())
+        self.num_calls += 1
+        self.calls.append(call)
+        return call
+
+    def _look_for_nan(self, tensor: torch.Tensor) -> None:
+        """A NaN must be seen before it spreads, so the CPU looks for one at every step."""
+        if tensor.is_cpu and not self._measure().sent_nan and not math.isfinite(tensor.sum().item()):
+            self._found_nan()
+
+    def _verifier(self, call: Collective, tensor: torch.Tensor, reduction: str) -> Callable[[Any], None]:
+        measure = self._measure()
+        before = scan([tensor])
+        version = compat.version(tensor)
 
         def verify(work: Any) -> None:
             self._wait(work)
-            if compat.version(tensor) == version and len(measure.reductions) < 4096:  # or a hook has used it since
-                measure.reductions.append(Reduction(number, size, dtype, reduction, site, before, scan([tensor])))
+            untouched = compat.version(tensor) == version  # or a hook has used it since
+            if untouched and len(measure.reductions) < MAX_VERIFIED:
+                after = scan([tensor])
+                measure.reductions.append(
+                    Reduction(call.number, call.size, call.dtype, reduction, call.site, before, after)
+                )
 
         return verify
 

@@ -8,13 +8,19 @@ from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.tensorflow import compat
 from samestep.recording.events import Input
+from samestep.recording.reader import Process
 
 
 class Widener:
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._done = not session.is_reference or session.changes.first_shard
+        self._first_step_seen = False
         self._raised: dict[int, int] = {}
+
+    @property
+    def _may_widen(self) -> bool:
+        session = self._session
+        return session.is_reference and not self._first_step_seen and not session.changes.first_shard
 
     def patches(self) -> list[Patch]:
         return [
@@ -33,10 +39,10 @@ class Widener:
 
     def widen(self, own: int, whole: int, owner: Any = None) -> None:
         """Once, at the first step: the dataset and the learning rate must be those of a real one-device run."""
-        if not self._done and whole > own:
+        if self._may_widen and whole > own:
             self._raised[own] = whole
             self._rewrite(own, whole, owner)
-        self._done = True
+        self._first_step_seen = True
 
     def _rewrite(self, own: int, whole: int, owner: Any = None, certain: bool = True) -> None:
         names = constants.raise_batch_size(self._session, own, whole, (), [owner])
@@ -52,11 +58,14 @@ class Widener:
             self._session.note("widened", f"{what} went from {own} to {whole} in the reference")
 
     def _grown(self, size: Any) -> Any:
-        ranks = self._session.source.ranks if not self._done and compat.in_session_graph() else []
-        inputs = [[entry for entry in rank.of(Input) if entry.to_model and entry.blob.shape][:1] for rank in ranks]
-        if len(inputs) < 2 or not all(inputs) or len({found[0].blob.digest for found in inputs}) == 1:
+        if not self._may_widen or not compat.in_session_graph():
             return size
-        own, whole = inputs[0][0].blob.shape[0], sum(found[0].blob.shape[0] for found in inputs)
+        shards = [_first_input(rank) for rank in self._session.source.ranks]
+        blobs = [shard.blob for shard in shards if shard]
+        if len(blobs) < len(shards) or len({blob.digest for blob in blobs}) < 2:
+            return size
+        own = blobs[0].shape[0]
+        whole = sum(blob.shape[0] for blob in blobs)
         matches = isinstance(size, int) and size == own
         self._rewrite(own, whole, certain=matches)
         return whole if matches else size
@@ -68,3 +77,7 @@ class Widener:
 
     def _batch(self, original: Original, dataset: Any, batch_size: Any, *args: Any, **kwargs: Any) -> Any:
         return original(dataset, self._grown(batch_size), *args, **kwargs)
+
+
+def _first_input(rank: Process) -> Input | None:
+    return next((entry for entry in rank.of(Input) if entry.to_model and entry.blob.shape), None)

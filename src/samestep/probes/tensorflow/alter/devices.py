@@ -1,6 +1,7 @@
 """Shows the script as many GPUs as the plan has ranks. Logical CPUs stand in where there are too few."""
 
 import sys
+from collections.abc import Callable
 from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
@@ -9,10 +10,9 @@ import tensorflow as tf
 
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
+from samestep.probes.session import Session
 from samestep.probes.sites import PROBES
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.ledger import Ledger
-from samestep.probes.tensorflow.observe.replicas import BACKEND
 
 SPARE_CPUS = 16  # a script may name more devices than the plan does
 # Functions that only pass a question about devices on.
@@ -21,8 +21,9 @@ SETTERS = ("set_memory_growth", "get_memory_growth", "get_logical_device_configu
 
 
 class Devices:
-    def __init__(self, ledger: Ledger) -> None:
-        self._ledger, self._session = ledger, ledger.session
+    def __init__(self, session: Session, on_strategy: Callable[[], None]) -> None:
+        self._session = session
+        self._on_strategy = on_strategy
 
     @cached_property
     def virtual(self) -> bool:
@@ -103,7 +104,8 @@ class Devices:
 
     def _new_session(self, original: Original, *args: Any, **kwargs: Any) -> None:
         """Ops keep their `/gpu:i`, which tells their tower, and run wherever they can."""
-        call, config = bind(original, args, kwargs), tf.compat.v1.ConfigProto()
+        call = bind(original, args, kwargs)
+        config = tf.compat.v1.ConfigProto()
         config.CopyFrom(call.arguments.get("config") or config)
         config.allow_soft_placement = True
         if self.virtual:
@@ -124,6 +126,6 @@ class Devices:
         if self.virtual:
             cross_device_ops = tf.distribute.ReductionToOneDevice()
         kind = "CPU" if self.virtual else "GPU"
-        self._ledger.host(1, BACKEND)
+        self._on_strategy()
         session.note("library", "tensorflow")
         original(strategy, [f"/device:{kind}:{index}" for index in range(count)], cross_device_ops)

@@ -27,7 +27,8 @@ class Functions:
     def _call(self, original: Original, function: Any, *args: Any, **kwargs: Any) -> Any:
         if not tf.executing_eagerly() or not tf.distribute.has_strategy() or compat.replica() is None:
             return original(function, *args, **kwargs)
-        outer, self._thread.op_seeds = getattr(self._thread, "op_seeds", None), itertools.count()
+        outer = getattr(self._thread, "op_seeds", None)
+        self._thread.op_seeds = itertools.count()
         try:
             return original(function, *args, **kwargs)
         finally:

@@ -7,13 +7,15 @@ import numpy as np
 from samestep.analysis.joining import batch_axis, close, join
 from samestep.probes.nudging import nudge
 from samestep.probes.tensorflow.alter.batch_size import Widener
-from samestep.probes.tensorflow.ledger import Ledger
-from samestep.recording.events import MODEL, Chance, Draw, Input, Match, Normalise
+from samestep.probes.tensorflow.recorder import Recorder
+from samestep.recording.events import Chance, Draw, Input, Match, Moment, Normalise
+from samestep.recording.names import MODEL
 
 
 class Replay:
-    def __init__(self, ledger: Ledger, widener: Widener) -> None:
-        self._ledger, self._session = ledger, ledger.session
+    def __init__(self, recorder: Recorder, widener: Widener) -> None:
+        self._recorder = recorder
+        self._session = recorder.session
         self._widener = widener
         self._other_data = False  # the script's own data was not the recorded data
 
@@ -26,7 +28,7 @@ class Replay:
     def knows(self, key: str) -> bool:
         return bool(self._recorded(Input, 0, key, 0))
 
-    def weights(self, rank: int, name: str, moment: str, shape: Any) -> np.ndarray | None:
+    def weights(self, rank: int, name: str, moment: Moment, shape: Any) -> np.ndarray | None:
         session = self._session
         recorded = session.source_of(rank).snapshot(session.step).weights(MODEL, moment)  # type: ignore[arg-type]
         value = recorded[0].get(name) if recorded else None
@@ -39,30 +41,28 @@ class Replay:
 
     def argument(
         self, rank: int, keys: tuple[str, str], index: int, own: np.ndarray, owner: Any
-    ) -> tuple[np.ndarray, Match, bool]:
+    ) -> tuple[np.ndarray, Match]:
         """For `strategy.run`. The keys are those of an argument that was split, and of one that was not."""
         parts = self._arrays(Input, rank, keys[0], index) or self._arrays(Input, rank, keys[1], index)[:1]
         if not parts or any(part.ndim != own.ndim for part in parts):
-            return own, "differs", False
+            return own, "differs"
         parts = [part for part in parts if len(part)] or parts[:1]
-        widths = np.max([part.shape for part in parts], axis=0)
-        padded = any(part.shape[1:] != parts[0].shape[1:] for part in parts)
-        gaps = ([(0, 0), *((0, gap) for gap in (widths - part.shape)[1:])] for part in parts)
-        joined = np.concatenate([np.pad(part, gap) for part, gap in zip(parts, gaps)] if padded else parts)
+        uneven = any(part.shape[1:] != parts[0].shape[1:] for part in parts)
+        joined = np.concatenate(_padded(parts) if uneven else parts)
         self._widener.widen(len(own), len(joined), owner)
-        if len(parts) > 1 and not close(joined, own):
+        equal = close(joined, own)
+        if len(parts) > 1 and not equal:
             self._session.guess("input", self._session.sites.here())
-        # What the script pads with is not known, so a difference after padding proves nothing.
-        return joined, "differs" if padded else "equal" if close(joined, own) else "substituted", False
+        if uneven:  # what the script pads with is not known, so a difference after padding proves nothing
+            return joined, "differs"
+        return joined, "equal" if equal else "substituted"
 
     def source(self, rank: int, key: str, index: int, own: np.ndarray | None, shape: Any) -> np.ndarray | None:
         """For a placeholder or a reader of a graph, whose static shape must hold what it is fed."""
         parts = self._arrays(Input, rank, key, index)
         if not parts or not parts[0].ndim:
             return None
-        alike = all(np.array_equal(part, parts[0]) for part in parts)
-        options = [np.concatenate(parts)] if len({part.shape[1:] for part in parts}) == 1 else []
-        array = next((entry for entry in options + parts[:alike] if shape.is_compatible_with(entry.shape)), None)
+        array = next((entry for entry in _ways_to_feed(parts) if shape.is_compatible_with(entry.shape)), None)
         if array is None:
             self._too_small(shape.as_list(), parts)
         elif own is not None and own.ndim:
@@ -103,10 +103,26 @@ class Replay:
             return joined, "equal"
         if parts and all(np.array_equal(part, parts[0]) for part in parts) and parts[0].shape == own.shape:
             return parts[0], "equal"
-        self._ledger.add(rank, Chance(self._session.step))
+        self._recorder.add(rank, Chance(self._session.step))
         return own, "differs"
 
     def shard_rows(self, key: str, own: int) -> list[int] | int:
         """How the ranks split the rows that a layer normalises, or 1 if they did not."""
-        rows = [event.rows for event in self._recorded(Normalise, 0, key, self._ledger.count(Normalise, key))]
+        rows = [event.rows for event in self._recorded(Normalise, 0, key, self._recorder.count(Normalise, key))]
         return [count for count in rows if count] if sum(rows) == own else 1
+
+
+def _padded(parts: list[np.ndarray]) -> list[np.ndarray]:
+    """With zeros, to one width on every axis but the first."""
+    widths = np.max([part.shape for part in parts], axis=0)
+    return [np.pad(part, [(0, 0), *((0, gap) for gap in (widths - part.shape)[1:])]) for part in parts]
+
+
+def _ways_to_feed(parts: list[np.ndarray]) -> list[np.ndarray]:
+    """The ranks' arrays joined, or else the one that they all had."""
+    ways = []
+    if len({part.shape[1:] for part in parts}) == 1:
+        ways.append(np.concatenate(parts))
+    if all(np.array_equal(part, parts[0]) for part in parts):
+        ways.append(parts[0])
+    return ways

@@ -11,11 +11,12 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.arrays import blob_of, to_array, to_tensor
-from samestep.probes.tensorflow.ledger import Ledger
-from samestep.probes.tensorflow.observe.ops import Ops
 from samestep.probes.tensorflow.observe.variables import Variables
 from samestep.probes.tensorflow.places import Place, Places
+from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Draw, Match
+
+SEED_SIZE = 2  # integers drawn so few at a time are a seed or a choice; more of them pick samples
 
 
 @dataclass
@@ -29,15 +30,15 @@ class Tap:
 
 
 class Draws:
-    def __init__(self, ledger: Ledger, places: Places, variables: Variables, ops: Ops, replay: Replay | None) -> None:
+    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: Replay | None) -> None:
         self.taps: list[Tap] = []
-        self._ledger, self._session = ledger, ledger.session
+        self._recorder = recorder
+        self._session = recorder.session
         self._places = places
         self._variables = variables
-        self._ops = ops
         self._replay = replay
-        self._tamed: dict[tuple[str, int], Any] = {}
-        ledger.session.at_step_end.append(self._tamed.clear)
+        self._shared_values: dict[tuple[str, int], Any] = {}
+        recorder.session.at_step_end.append(self._shared_values.clear)
 
     def patches(self) -> list[Patch]:
         return [Patch(*where, self._draw) for where in compat.RANDOM_OPS]
@@ -48,7 +49,7 @@ class Draws:
         if compat.in_session_graph():
             return self._tapped(original(*args, **kwargs))
         rank = compat.replica()
-        if not (self._ops.active and tf.executing_eagerly() and self._session.observing) or rank is None:
+        if not (self._recorder.in_eager_run and tf.executing_eagerly() and self._session.observing) or rank is None:
             return original(*args, **kwargs)
         place = self._places.here()
         if place.by_keras:
@@ -71,17 +72,20 @@ class Draws:
         return self._record(tap.rank, tap.key, tap.place, to_array(array).copy()).astype(array.dtype)
 
     def _record(self, rank: int, key: str, place: Place, array: np.ndarray) -> np.ndarray:
-        session, index = self._session, self._ledger.count(Draw, key, rank)
+        session = self._session
+        index = self._recorder.count(Draw, key, rank)
         match: Match = ""
         if self._replay:
             array, match = self._replay.draw(rank, key, index, array)
         else:
-            if session.plan.fixed_randomness and array.size and (array.dtype.kind == "f" or array.size <= 2):
+            if session.plan.fixed_randomness and array.size and (array.dtype.kind == "f" or array.size <= SEED_SIZE):
                 # One value for all ranks. The largest keeps every unit, if it is a dropout mask.
-                array = np.full_like(array, self._tamed.setdefault((key, index), array.max()))
+                array = np.full_like(array, self._shared_values.setdefault((key, index), array.max()))
             session.store.put(array)
         kind: Any = "dropout" if place.purpose == "dropout" else "noise"
         constant = not array.size or bool((array == array.flat[0]).all())
         module = place.layer or "a random op"
-        self._ledger.add(rank, Draw(session.step, key, blob_of(array), place.site, kind, module, constant, match=match))
+        self._recorder.add(
+            rank, Draw(session.step, key, blob_of(array), place.site, kind, module, constant, match=match)
+        )
         return array

@@ -5,7 +5,9 @@ from typing import Any
 
 import tensorflow as tf
 
+from samestep.engines.tensorflow.optimizer import GraphOptimizer
 from samestep.probes.patch import Original, Patch, bind
+from samestep.probes.session import Session
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.arrays import scale_gradients
 from samestep.probes.tensorflow.observe.variables import Entry, Variables
@@ -22,20 +24,24 @@ class Derivation:
     place: Place
     ops: set[Any]  # those that it added
 
+    @property
+    def outputs(self) -> list[Any]:
+        """The gradients as plain tensors: of a sparse one, its values."""
+        return [getattr(gradient, "values", gradient) for gradient in self.gradients.values()]
+
 
 @dataclass(frozen=True)
 class Application:
     """One optimizer's update."""
 
-    op: Any
-    optimizer: Any
-    gradients: dict[Entry, Any]
+    engine: GraphOptimizer
+    trained: list[Entry]
     site: Site | None
 
 
 class Graphs:
-    def __init__(self, places: Places, variables: Variables, gradient_factor: float) -> None:
-        self._gradient_factor = gradient_factor
+    def __init__(self, session: Session, places: Places, variables: Variables) -> None:
+        self._session = session
         self.places: dict[Any, Place] = {}
         self.derivations: list[Derivation] = []
         self.applications: list[Application] = []
@@ -43,11 +49,7 @@ class Graphs:
         self._variables = variables
 
     def patches(self) -> list[Patch]:
-        return [
-            Patch(*compat.GRAPH_GRADIENTS, self._derive),
-            Patch(*compat.GRAPH_APPLY, self._apply),
-            *(Patch(*where, self._apply_in_keras) for where in compat.UPDATES),
-        ]
+        return [Patch(*compat.GRAPH_GRADIENTS, self._derive)]
 
     def __call__(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, op_name: Any, graph: Any = None) -> None:
         if graph is not None and compat.in_session_graph():
@@ -65,24 +67,12 @@ class Graphs:
         before = len(self.places)
         result = original(*args, **kwargs)
         if self._named(zip(result, tf.nest.flatten(given["xs"]))):
-            result = scale_gradients(result, self._gradient_factor)
+            result = scale_gradients(result, self._session.changes.gradient_factor)
         if found := self._named(zip(result, tf.nest.flatten(given["xs"]))):
             added = set(list(self.places)[before:])
             self.derivations.append(Derivation(losses, found, self._places.here(), added))
         return result
 
-    def _apply(self, original: Original, optimizer: Any, grads_and_vars: Any, *args: Any, **kwargs: Any) -> Any:
-        pairs = list(grads_and_vars)
-        return self._note(optimizer, pairs, original(optimizer, pairs, *args, **kwargs))
-
-    def _apply_in_keras(
-        self, original: Original, optimizer: Any, scope: Any, pairs: Any, *args: Any, **more: Any
-    ) -> Any:
-        pairs = list(pairs)
-        return self._note(optimizer, pairs, original(optimizer, scope, pairs, *args, **more))
-
-    def _note(self, optimizer: Any, pairs: list[Any], result: Any) -> Any:
-        if compat.in_session_graph() and result is not None:
-            op = result if isinstance(result, tf.Operation) else result.op
-            self.applications.append(Application(op, optimizer, self._named(pairs), self._places.here().site))
-        return result
+    def add_update(self, engine: GraphOptimizer) -> None:
+        trained = self._variables.entries_of(engine.parameters())
+        self.applications.append(Application(engine, trained, self._places.here().site))

@@ -8,8 +8,9 @@ import tensorflow as tf
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.alter.replay import Replay
-from samestep.probes.tensorflow.ledger import Ledger
+from samestep.probes.tensorflow.observe.variables import Variables
 from samestep.probes.tensorflow.places import Places
+from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Normalise, Site
 
 
@@ -25,9 +26,11 @@ class GraphNorm:
 
 
 class Norms:
-    def __init__(self, ledger: Ledger, places: Places, replay: Replay | None) -> None:
+    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: Replay | None) -> None:
         self.in_graphs: list[GraphNorm] = []
-        self._ledger, self._session = ledger, ledger.session
+        self._recorder = recorder
+        self._session = recorder.session
+        self._variables = variables
         self._places = places
         self._replay = replay
 
@@ -35,25 +38,40 @@ class Norms:
         return [Patch(*where, self._call) for where in compat.BATCH_NORMS]
 
     def _call(self, original: Original, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
-        eager, in_graph = tf.executing_eagerly(), compat.in_session_graph()
-        # Keras 3 ignores `synchronized` where there is a mask.
-        ignored = mask is not None and any(kind.__module__.startswith("keras.") for kind in type(layer).__mro__)
-        training_now = bool(training) if eager or not tf.is_tensor(training) else True
-        if not (training_now and layer.trainable and (eager or in_graph)) or (layer.synchronized and not ignored):
+        for entry in self._variables.entries_of(compat.running_statistics(layer)):
+            entry.is_running_statistic = True
+        eager = tf.executing_eagerly()
+        if not (eager or compat.in_session_graph()) or not _uses_own_rows(layer, training, mask):
             return original(layer, inputs, training, mask)
         sites = tuple(filter(None, (self._places.made_at(layer), self._places.here().site)))
-        key, rank = str(sites[:1]) + (layer.name if eager else ""), compat.replica() or 0
-        pieces: Any = 1
-        if self._replay and self._session.changes.shard_statistics:
-            pieces = self._replay.shard_rows(key, len(inputs)) if eager else len(self._session.source.ranks)
+        key = str(sites[:1]) + (layer.name if eager else "")  # each tower may have a layer of its own
+        pieces = self._pieces(key, inputs)
         if pieces == 1:
             output = original(layer, inputs, training, mask)
         else:
             shards = tf.split(inputs, pieces)
             masks = [None] * len(shards) if mask is None else tf.split(mask, pieces)
             output = tf.concat([original(layer, shard, training, own) for shard, own in zip(shards, masks)], 0)
-        if in_graph:
+        if not eager:
             self.in_graphs.append(GraphNorm(output, tf.shape(inputs), key, layer.name, sites))
         elif self._session.observing:
-            self._ledger.add(rank, Normalise(self._session.step, key, layer.name, len(inputs), sites))
+            event = Normalise(self._session.step, key, layer.name, len(inputs), sites)
+            self._recorder.add(compat.replica() or 0, event)
         return output
+
+    def _pieces(self, key: str, inputs: Any) -> list[int] | int:
+        """How to split the rows, so that each part is normalised by itself: their sizes, or their number."""
+        if not self._replay or not self._session.changes.shard_statistics:
+            return 1
+        if tf.executing_eagerly():
+            return self._replay.shard_rows(key, len(inputs))
+        return len(self._session.source.ranks)
+
+
+def _uses_own_rows(layer: Any, training: Any, mask: Any) -> bool:
+    may_train = (tf.is_tensor(training) and not tf.executing_eagerly()) or bool(training)
+    if not may_train or not layer.trainable:
+        return False
+    # Keras 3 ignores `synchronized` where there is a mask.
+    ignored = mask is not None and any(kind.__module__.startswith("keras.") for kind in type(layer).__mro__)
+    return ignored or not layer.synchronized

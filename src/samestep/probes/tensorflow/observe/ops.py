@@ -7,22 +7,22 @@ import tensorflow as tf
 
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.arrays import is_plain, to_array
-from samestep.probes.tensorflow.ledger import Ledger
 from samestep.probes.tensorflow.observe import trace
 from samestep.probes.tensorflow.observe.trace import Operand, Tracer
-from samestep.probes.tensorflow.observe.variables import Variables
+from samestep.probes.tensorflow.observe.variables import Entry, Variables
 from samestep.probes.tensorflow.places import Places
+from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import HALF_EPSILONS
 
 # What a tensor depends on is a set of bits: these, then one for each variable.
-DATA, WEIGHTS, GRADIENT, FIRST_VARIABLE = 1, 2, 4, 3
+DATA, WEIGHTS, GRADIENT = 1, 2, 4
+FIRST_VARIABLE = 3  # the position of its bit
 
 
 class Ops:
-    def __init__(self, ledger: Ledger, places: Places, variables: Variables, tracer: Tracer) -> None:
-        self.active = False  # a run is open
+    def __init__(self, recorder: Recorder, places: Places, variables: Variables, tracer: Tracer) -> None:
         self.thread = threading.local()
-        self._ledger = ledger
+        self._recorder = recorder
         self._places = places
         self._variables = variables
         self._tracer = tracer
@@ -43,47 +43,64 @@ class Ops:
             entry.is_state |= bool(sources >> entry.number & 1)
 
     def __call__(self, op_type: str, inputs: Any, attrs: Any, outputs: Any, *_: Any, **__: Any) -> None:
-        if not tf.executing_eagerly() or self._ledger.session.muted or self._variables.creating:
+        if not tf.executing_eagerly() or self._recorder.session.muted or self._variables.creating:
             return
-        op_type = tf.compat.as_str(op_type)
-        inputs = [tensor for tensor in inputs if isinstance(tensor, compat.EagerTensor)]
-        outputs = [tensor for tensor in outputs or () if isinstance(tensor, compat.EagerTensor)]
+        inputs, outputs = _eager(inputs), _eager(outputs or ())
         sources = 0
         for tensor in inputs:
             sources |= self.sources(tensor)
-        entry = self._variables.behind(inputs[0]) if inputs and inputs[0].dtype == tf.resource else None
-        if entry and not outputs and not entry.is_trained:
-            entry.written_at = self._places.here().site
-            entry.is_state |= bool(sources & DATA and entry.variable().shape.rank and not entry.per_replica)
-        elif entry:
-            sources |= WEIGHTS * entry.trainable | 1 << FIRST_VARIABLE + entry.number
-        if self.active and outputs and self._ledger.session.observing:
-            self._follow(op_type, inputs, outputs, sources)
+        if entry := self._variable_behind(inputs):
+            if not outputs and not entry.is_trained:
+                self._note_write(entry, sources)
+            else:
+                sources |= _as_source(entry)
+        if self._recorder.in_eager_run and outputs and self._recorder.session.observing:
+            self._follow(tf.compat.as_str(op_type), inputs, outputs, sources)
+
+    def _variable_behind(self, inputs: list[Any]) -> Entry | None:
+        return self._variables.behind(inputs[0]) if inputs and inputs[0].dtype == tf.resource else None
+
+    def _note_write(self, entry: Entry, sources: int) -> None:
+        """A variable that the data flows into is state, unless it is a single number or a metric's."""
+        entry.written_at = self._places.here().site
+        if sources & DATA and entry.variable().shape.rank and not entry.per_replica:
+            entry.is_state = True
 
     def _follow(self, op_type: str, inputs: list[Any], outputs: list[Any], sources: int) -> None:
-        ledger, rank, backward = self._ledger, compat.replica(), getattr(self.thread, "in_backward", False)
-        if sources & GRADIENT and rank is not None and not ledger.shares[rank].clip_site:
-            place = self._places.here()
-            ledger.shares[rank].clip_site = place.site if place.purpose == "clip" else None
-            if place.purpose == "clip" and place.by_keras:
-                ledger.session.note("library", "keras-clipping")
-        if op_type not in trace.SCALING + trace.COPIES or rank is None:  # then it is no rank's own gradient any more
-            sources &= ~GRADIENT
-        if backward or op_type in trace.SIZES or "Random" in op_type:
-            sources = 0
-        for tensor in outputs if sources else ():
-            self.mark(tensor, sources & ~WEIGHTS if op_type == "StopGradient" else sources)
+        recorder = self._recorder
+        rank = compat.replica()
+        backward = getattr(self.thread, "in_backward", False)
+        if sources & GRADIENT and rank is not None:
+            self._note_clipping(rank)
+        sources = 0 if backward else _passed_on(op_type, sources, in_replica=rank is not None)
+        if sources:
+            for tensor in outputs:
+                self.mark(tensor, sources & ~WEIGHTS if op_type == "StopGradient" else sources)
         if sources & WEIGHTS:
-            ledger.epsilon = max(ledger.epsilon, HALF_EPSILONS.get(outputs[0].dtype.name, 0))
-        if rank is None or ledger.updated or op_type == "ReadVariableOp" or not is_plain(outputs[0]):
+            recorder.epsilon = max(recorder.epsilon, HALF_EPSILONS.get(outputs[0].dtype.name, 0))
+        if rank is not None and not recorder.updated:
+            self._trace(rank, op_type, inputs, outputs, bool(sources & WEIGHTS), backward)
+
+    def _note_clipping(self, rank: int) -> None:
+        """Of an op on a replica's own gradient."""
+        share = self._recorder.shares[rank]
+        if not share.clip_site and (place := self._places.here()).purpose == "clip":
+            share.clip_site = place.site
+            if place.by_keras:
+                self._recorder.session.note("library", "keras-clipping")
+
+    def _trace(
+        self, rank: int, op_type: str, inputs: list[Any], outputs: list[Any], differentiable: bool, backward: bool
+    ) -> None:
+        if op_type == "ReadVariableOp" or not is_plain(outputs[0]):
             return
         if op_type in trace.COPIES and inputs:
             self._tracer.alias(rank, compat.number_of(outputs[0]), compat.number_of(inputs[0]))
-        elif self._tracer.tracing or (
-            sources & WEIGHTS and trace.makes_the_loss(op_type, not outputs[0].ndim, [not t.ndim for t in inputs])
-        ):
-            operands, results = (self._operands(tensors) for tensors in (inputs, outputs))
-            self._tracer.op(rank, op_type, self._places.here(), operands, results, backward)
+            return
+        in_loss = differentiable and trace.makes_the_loss(op_type, not outputs[0].ndim, [not t.ndim for t in inputs])
+        if self._tracer.tracing or in_loss:
+            place = self._places.here()
+            self._tracer.op(rank, op_type, place, self._operands(inputs), self._operands(outputs), backward)
 
     def _operands(self, tensors: list[Any]) -> list[Operand]:
         return [
@@ -91,3 +108,20 @@ class Ops:
             for t in tensors
             if is_plain(t)
         ]
+
+
+def _eager(tensors: Any) -> list[Any]:
+    return [tensor for tensor in tensors if isinstance(tensor, compat.EagerTensor)]
+
+
+def _as_source(entry: Entry) -> int:
+    own_bit = 1 << (FIRST_VARIABLE + entry.number)
+    return own_bit | WEIGHTS if entry.trainable else own_bit
+
+
+def _passed_on(op_type: str, sources: int, in_replica: bool) -> int:
+    """What a forward op's results depend on, given what its operands do."""
+    if op_type in trace.SIZES or "Random" in op_type:
+        return 0
+    still_own_gradient = in_replica and op_type in trace.SCALING + trace.COPIES
+    return sources if still_own_gradient else sources & ~GRADIENT

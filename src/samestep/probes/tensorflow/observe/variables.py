@@ -2,17 +2,18 @@
 
 import threading
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
 import tensorflow as tf
 
+from samestep.engines.protocol import Engine, Tensor
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.arrays import is_plain
-from samestep.probes.tensorflow.names import RUNNING_STATISTIC, Namer
-from samestep.recording.events import MODEL, Site
+from samestep.probes.tensorflow.names import Namer
+from samestep.recording.events import Kind, Site
 
 
 @dataclass(eq=False)
@@ -25,18 +26,21 @@ class Entry:
     written_at: Site | None
     is_state: bool = False  # a loss depends on it, or the data flows into it
     is_trained: bool = False
+    is_running_statistic: bool = False  # a batch-normalisation layer keeps it
 
     @property
-    def kind(self) -> str:
+    def kind(self) -> Kind:
         if self.is_trained:
             return "parameter"
-        return "running-statistic" if RUNNING_STATISTIC.search(self.name) else "frozen" if self.trainable else "buffer"
+        if self.is_running_statistic:
+            return "running-statistic"
+        return "frozen" if self.trainable else "buffer"
 
 
 class Variables:
-    def __init__(self, locate: Callable[[], Site | None]) -> None:
+    def __init__(self, locate: Callable[[], Site | None], on_creation: Callable[[Entry], None]) -> None:
         self.entries: list[Entry] = []
-        self.after_creation: list[Callable[[Entry], None]] = []
+        self._on_creation = on_creation
         self._locate = locate
         self._by_identity: dict[int, Entry] = {}
         self.by_op: dict[Any, Entry] = {}  # those in graphs
@@ -70,7 +74,7 @@ class Variables:
         made_at = self._locate()
         entry = Entry(
             len(self.entries),
-            f"{MODEL}:{self._namer.new_name(variable, made_at)}",
+            self._namer.new_name(variable, made_at),
             weakref.ref(variable),
             variable.trainable and variable.dtype.is_floating,
             variable.synchronization == tf.VariableSynchronization.ON_READ,
@@ -83,8 +87,7 @@ class Variables:
         for copy in compat.copies_of(variable):
             if isinstance(handle := getattr(copy, "handle", None), compat.EagerTensor):
                 self._by_handle[compat.number_of(handle)] = entry
-        for react in self.after_creation:
-            react(entry)
+        self._on_creation(entry)
 
     def find(self, variable: Any) -> Entry | None:
         if tf.is_symbolic_tensor(variable):
@@ -96,5 +99,15 @@ class Variables:
     def behind(self, handle: Any) -> Entry | None:
         return self._by_handle.get(compat.number_of(handle))
 
-    def live(self) -> list[tuple[Entry, Any]]:
-        return [(entry, variable) for entry in self.entries if (variable := entry.variable()) is not None]
+    def live(self) -> list[Entry]:
+        return [entry for entry in self.entries if entry.variable() is not None]
+
+    def weights_of(self, engine: Engine) -> dict[str, Tensor]:
+        return {entry.name: variable for variable in engine.parameters() if (entry := self.find(variable))}
+
+    def entries_of(self, variables: Iterable[Tensor]) -> list[Entry]:
+        return [entry for entry in map(self.find, variables) if entry]
+
+    def note_trained(self, engine: Engine) -> None:
+        for entry in self.entries_of(engine.parameters()):
+            entry.is_state = entry.is_trained = True

@@ -1,6 +1,6 @@
 """Watches module calls, and records the tensors that enter a model or meet its output."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -12,13 +12,15 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.batches import map_batch
+from samestep.probes.torch.module_tree import WRAPPERS, has_class
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.lineage import Lineage
-from samestep.probes.torch.observe.models import LOOSE, WRAPPERS, Entry, Models, has_class
+from samestep.probes.torch.observe.models import Entry, Models
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
 from samestep.recording.events import Evaluate, Input, Match, Normalise, WrapperCall
+from samestep.recording.names import LOOSE
 
 # Lightning calls `training_step` through the module on several devices, and directly on one.
 TRANSPARENT = WRAPPERS | {"LightningModule"}
@@ -32,9 +34,11 @@ WRITERS = {
     "__isub__",
     "__imul__",
 }
-MAX_READ_SIZE = 32
+MAX_READ_SIZE = 32  # a larger tensor that the script reads is data, and no metric
 # Given an input's key, the tensor and whether it enters a model: what to use, the match, and whether it was padded.
 Feed = Callable[[str, torch.Tensor, bool], tuple[torch.Tensor, Match, bool]]
+# Runs batch_norm in a replay, given the layer's key, the original function and its arguments.
+Normaliser = Callable[..., torch.Tensor]
 
 
 class Calls(TorchFunctionMode):
@@ -47,7 +51,9 @@ class Calls(TorchFunctionMode):
         cuts: Cuts,
         path: Path,
         pacer: Pacer,
+        on_entering: Sequence[Callable[[nn.Module], None]],
         feed: Feed | None,
+        normalise_by_shard: Normaliser | None,
     ) -> None:
         super().__init__()
         self._session = session
@@ -59,8 +65,8 @@ class Calls(TorchFunctionMode):
         self._pacer = pacer
         self._feed = feed
         self._entries: list[Entry] = []
-        self.on_entering: list[Callable[[nn.Module], None]] = []
-        self.normalise: Callable[..., Any] = lambda key, original, *args: original(*args)
+        self._on_entering = on_entering
+        self._normalise_by_shard = normalise_by_shard
 
     def patches(self) -> list[Patch]:
         return [Patch("torch.nn", "Module.__call__", self._call), Patch("torch", "batch_norm", self._batch_norm)]
@@ -90,18 +96,20 @@ class Calls(TorchFunctionMode):
             session.modules.pop()
 
     def _note_wrapper(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
-        session, buffers = self._session, {}
+        session = self._session
+        buffers = {}
         if session.observing and not session.replaying and not session.count(WrapperCall, id(wrapper)):
             named = ((self._models.known_name(buffer), buffer) for buffer in wrapper.buffers())
             buffers = {name: blob_of(buffer)[0].digest for name, buffer in named if name}
         session.emit(WrapperCall(session.step, session.sites.here(), wrapper.require_backward_grad_sync, buffers))
 
     def _enter_model(self, module: nn.Module, entry: Entry, arguments: Any) -> Any:
-        session, training = self._session, torch.is_grad_enabled()
+        session = self._session
+        training = torch.is_grad_enabled()
         self._note_purpose(module, arguments)
         if not session.observing:
             return arguments
-        for react in self.on_entering:
+        for react in self._on_entering:
             react(module)
         for model in (entry.model, LOOSE):
             self._states.snapshot(model, "train" if training else "eval")
@@ -146,16 +154,7 @@ class Calls(TorchFunctionMode):
     def _input(self, key: str, tensor: torch.Tensor, to_model: bool) -> torch.Tensor:
         session = self._session
         with compat.unobserved():
-            plain = type(tensor) is torch.Tensor and not tensor.is_nested and tensor.layout == torch.strided
-            plain = plain and compat.has_values(tensor)
-            if (
-                not plain
-                or tensor.grad_fn is not None
-                or (to_model and not tensor.dim())
-                or self._models.known_name(tensor)
-            ):
-                return tensor
-            if self._lineage.is_counted(tensor):
+            if not self._is_data(tensor, to_model):
                 return tensor
             statistic = self._lineage.statistic(tensor)
             blob, array = blob_of(tensor)
@@ -163,20 +162,42 @@ class Calls(TorchFunctionMode):
             self._states.note_precision(tensor)
         if not session.replaying:
             session.store.put(array, blob.digest)
-        tensor, match, padded = self._feed(key, tensor, to_model) if self._feed else (tensor, "", False)
+        match: Match = ""
+        padded = False
+        if self._feed:
+            tensor, match, padded = self._feed(key, tensor, to_model)
         site = session.sites.here()
         session.emit(Input(session.step, key, blob, site, to_model, session.tower, statistic, match, padded, cut_at))
         return tensor
 
+    def _is_data(self, tensor: torch.Tensor, to_model: bool) -> bool:
+        plain = type(tensor) is torch.Tensor and not tensor.is_nested and tensor.layout == torch.strided
+        if not plain or not compat.has_values(tensor) or tensor.grad_fn is not None:
+            return False
+        if to_model and not tensor.dim():
+            return False
+        return not self._models.known_name(tensor) and not self._lineage.is_counted(tensor)
+
     def _batch_norm(self, original: Original, *args: Any) -> torch.Tensor:
-        session, values, uses_batch = self._session, args[0], args[5]
+        session = self._session
+        values, uses_batch = args[0], args[5]
         if not uses_batch or not session.observing:
             return original(*args)
-        entry = self._entries[-1] if self._entries else None
-        key, name = (entry.key, entry.name) if entry else ("", "batch_norm")
-        module = entry.module() if entry else None
-        is_layer = module is not None and compat.is_batch_norm(module)
-        made_at = entry.site if entry and is_layer else None
-        sites = tuple(site for site in (made_at, session.sites.here()) if site)
-        session.emit(Normalise(session.step, key, name, len(values), sites, session.tower, is_layer))
-        return self.normalise(key, original, *args)
+        event = self._describe_norm(len(values))
+        session.emit(event)
+        if self._normalise_by_shard and session.changes.shard_statistics:
+            return self._normalise_by_shard(event.key, original, *args)
+        return original(*args)
+
+    def _describe_norm(self, num_rows: int) -> Normalise:
+        session = self._session
+        key, name = "", "batch_norm"
+        sites = [session.sites.here()]
+        is_layer = False
+        if self._entries:
+            entry = self._entries[-1]
+            key, name = entry.key, entry.name
+            is_layer = compat.is_batch_norm(entry.module())
+            if is_layer:
+                sites.insert(0, entry.site)
+        return Normalise(session.step, key, name, num_rows, tuple(filter(None, sites)), session.tower, is_layer)

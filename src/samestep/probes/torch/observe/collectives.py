@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
+from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
@@ -35,6 +36,17 @@ def kind_of(op_name: str) -> str | None:
     return next((kind for word, kind in KINDS.items() if word in op_name), None)
 
 
+def sent_tensors(arguments: dict[str, Any]) -> list[torch.Tensor]:
+    return tensors_in(next((arguments[key] for key in SENT if key in arguments), []))
+
+
+class Fingerprint(NamedTuple):
+    """Of what a rank sends, to be held against what the ranks receive."""
+
+    checksum: np.ndarray | None = None
+    digest: str = ""
+
+
 class Collectives:
     def __init__(self, session: Session, models: Models, gradients: Gradients, path: Path) -> None:
         self._session = session
@@ -45,74 +57,103 @@ class Collectives:
         # A gloo group that is freed waits for its threads while holding the GIL, which they need to let go of our mode.
         self._kept_alive: dict[str, Any] = {}
 
+    def patches(self) -> list[Patch]:
+        return [Patch(*compat.JOIN_COUNT, self._joined)]
+
+    def _joined(self, original: Original, join: Any) -> int:
+        """A rank that ran out of data inside `Join` answers the others' collectives without stepping."""
+        num_still_training = original(join)
+        if num_still_training:
+            self._session.note("unchecked", "steps after a rank ran out of data inside Join")
+            self._session.stop()
+        return num_still_training
+
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         session = self._session
         kind = kind_of(compat.op_name(op))
         if kind is None:  # send and recv pair up freely, so they are not numbered
             return call()
         arguments = compat.op_arguments(op, args, kwargs)
-        group, members = compat.describe_group(arguments["process_group"])
-        sent = tensors_in(next((arguments[key] for key in SENT if key in arguments), []))
-        self._kept_alive[group] = arguments["process_group"]
-        number = self._numbers[group]
-        self._numbers[group] += 1
-        verified = session.observing and len(sent) == 1 and sent[0].layout == torch.strided and len(members) > 1
-        sum_before, digest_before = None, ""
-        if verified and kind == "all_reduce":
-            sum_before = _checksum(sent[0])
-        elif verified and kind in ("broadcast", "all_gather"):
-            digest_before = digest(to_array(sent[0]))
-        if session.in_backward and sent and sent[0].numel() > 1:
-            self._gradients.note_precision(sent[0])
-        if session.in_optimizer and "reduce" in kind and sent and sent[0].numel() > 1 and len(members) > 1:
-            self._gradients.optimizer_reduces = True
-        carries_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sent)
-        session.emit(
-            Collective(
-                session.step,
-                group,
-                members,
-                number,
-                kind,
-                size=sum(tensor.numel() for tensor in sent),
-                dtype=dtype_name(sent[0]) if sent else "",
-                site=session.sites.here(),
-                subject=self._subject(sent),
-                reduction=compat.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
-                checksum=sum_before,
-                digest=digest_before,
-                drops_gradient=carries_gradient and kind in ("all_gather", "all_reduce"),
-                path=self._path.take(),
-                in_backward=session.in_backward,
-                equal_sizes=kind == "all_gather" and len({t.numel() for t in tensors_in(args[0])}) == 1,
-            )
-        )
+        sent, received = sent_tensors(arguments), tensors_in(args[0])
+        entered = self._describe(kind, arguments, sent, received)
+        self._note_gradients(entered, sent)
+        session.emit(entered)
         # Waiting here, even for an asynchronous call, puts a hung rank at the line that hangs.
         session.in_collective = True
         result = call()
         if (work := compat.work_of(result)) is not None:
             work.wait()
-        received = tensors_in(args[0]) if verified and (sum_before is not None or digest_before) else []
-        if kind == "all_gather" and len(received) == 1:
-            digests = tuple(map(digest, np.split(to_array(received[0]).reshape(-1), len(members))))
-        else:
-            digests = tuple(digest(to_array(tensor)) for tensor in received)
-        session.emit(
-            Completed(session.step, group, number, None if sum_before is None else _checksum(sent[0]), digests)
-        )
+        session.emit(_completed(session.step, entered, received))
         session.in_collective = False
         return result
+
+    def _describe(
+        self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor], received: list[torch.Tensor]
+    ) -> Collective:
+        session = self._session
+        group, members = compat.describe_group(arguments["process_group"])
+        self._kept_alive[group] = arguments["process_group"]
+        number = self._numbers[group]
+        self._numbers[group] += 1
+        fingerprint = _fingerprint(kind, sent) if session.observing and len(members) > 1 else Fingerprint()
+        carries_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sent)
+        return Collective(
+            session.step,
+            group,
+            members,
+            number,
+            kind,
+            size=sum(tensor.numel() for tensor in sent),
+            dtype=dtype_name(sent[0]) if sent else "",
+            site=session.sites.here(),
+            subject=self._subject(sent),
+            reduction=compat.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
+            checksum=fingerprint.checksum,
+            digest=fingerprint.digest,
+            drops_gradient=carries_gradient and kind in ("all_gather", "all_reduce"),
+            path=self._path.take(),
+            in_backward=session.in_backward,
+            equal_sizes=kind == "all_gather" and len({tensor.numel() for tensor in received}) == 1,
+        )
+
+    def _note_gradients(self, entered: Collective, sent: list[torch.Tensor]) -> None:
+        if not sent or sent[0].numel() <= 1:  # a norm or a flag
+            return
+        if self._session.in_backward:
+            self._gradients.note_precision(sent[0])
+        if self._session.in_optimizer and "reduce" in entered.kind and len(entered.members) > 1:
+            self._gradients.optimizer_reduces = True
 
     def _subject(self, sent: list[torch.Tensor]) -> str:
         if len(sent) != 1 or self._session.in_backward or not self._session.observing:
             return ""
-        address, size = compat.address(sent[0]), sent[0].numel()
+        address = compat.address(sent[0])
+        size = sent[0].numel()
         with compat.unobserved():
             for name, tensor in self._models.all_tensors():
                 for held in (tensor, tensor.grad if tensor.is_leaf else None):
                     if held is not None and held.numel() == size and compat.address(held) == address:
                         return name
         return ""
+
+
+def _fingerprint(kind: str, sent: list[torch.Tensor]) -> Fingerprint:
+    if len(sent) == 1 and sent[0].layout == torch.strided:
+        if kind == "all_reduce":
+            return Fingerprint(checksum=_checksum(sent[0]))
+        if kind in ("broadcast", "all_gather"):
+            return Fingerprint(digest=digest(to_array(sent[0])))
+    return Fingerprint()
+
+
+def _completed(step: int, entered: Collective, received: list[torch.Tensor]) -> Completed:
+    if entered.checksum is None and not entered.digest:
+        return Completed(step, entered.group, entered.number)
+    arrays = [to_array(tensor) for tensor in received]
+    if entered.kind == "all_gather" and len(arrays) == 1:
+        arrays = np.split(arrays[0].reshape(-1), len(entered.members))
+    total = None if entered.checksum is None else _checksum(received[0])
+    return Completed(step, entered.group, entered.number, total, tuple(map(digest, arrays)))
 
 
 def _checksum(tensor: torch.Tensor) -> np.ndarray | None:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from samestep.engines.lifecycle import LiveEngines
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
@@ -20,28 +21,35 @@ Feed = Callable[[str, Kind, torch.Tensor, range | None], Match]
 
 
 class Draws:
-    def __init__(self, session: Session, training_began: Callable[[], bool], feed: Feed | None) -> None:
+    def __init__(self, session: Session, engines: LiveEngines, feed: Feed | None) -> None:
         self._session = session
-        self._training_began = training_began
+        self._engines = engines
         self._feed = feed
+
+    @property
+    def _training_began(self) -> bool:
+        return len(self._engines) > 0
 
     def patches(self) -> list[Patch]:
         return [Patch("numpy.random", name, self._numpy) for name in NUMPY_DRAWS]
 
     def _numpy(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """NumPy's global draws are not replayed, but ranks that share them can be told."""
-        result, session = original(*args, **kwargs), self._session
-        if isinstance(result, np.ndarray) and result.size > 1 and session.observing and self._training_began():
-            site, constant = session.sites.here(), bool((result == result.flat[0]).all())
+        session = self._session
+        result = original(*args, **kwargs)
+        if isinstance(result, np.ndarray) and result.size > 1 and session.observing and self._training_began:
+            site = session.sites.here()
+            constant = bool((result == result.flat[0]).all())
             session.emit(
                 Draw(session.step, f"{site}|numpy", describe(result), site, "noise", "", constant, session.tower)
             )
         return result
 
     def drawn(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> Any:
-        session, name = self._session, compat.op_name(op)
+        session = self._session
+        name = compat.op_name(op)
         # Earlier draws initialise weights and build data, and both are replayed by other means.
-        if not (session.modules or self._training_began()):
+        if not (session.modules or self._training_began):
             return result
         if name == "native_dropout":  # CUDA's dropout returns the output and the mask
             output, mask = result
@@ -50,11 +58,17 @@ class Draws:
                 with compat.unobserved():
                     output.copy_(args[0] * mask / (1 - args[1]))
         elif isinstance(result, torch.Tensor) and not result.is_meta and compat.local(result) is result:
-            one_for_each_sample = session.modules and result.dim() > 1 and result.numel() == len(result)
-            dropout = name == "bernoulli_" or (one_for_each_sample and name in ("rand", "bernoulli"))
-            kind: Kind = "order" if name == "randperm" else "dropout" if dropout else "noise"
-            self._record(name, kind, result, _possible_values(name, args))
+            self._record(name, self._kind(name, result), result, _possible_values(name, args))
         return result
+
+    def _kind(self, name: str, draw: torch.Tensor) -> Kind:
+        if name == "randperm":
+            return "order"
+        # Stochastic depth keeps or drops each sample's whole branch.
+        one_for_each_sample = self._session.modules and draw.dim() > 1 and draw.numel() == len(draw)
+        if name == "bernoulli_" or (one_for_each_sample and name in ("rand", "bernoulli")):
+            return "dropout"
+        return "noise"
 
     def _record(self, name: str, kind: Kind, draw: torch.Tensor, possible: range | None = None) -> None:
         session = self._session

@@ -2,7 +2,8 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -13,8 +14,8 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
-from samestep.probes.torch.tensors import map_tensors, sketch_of, tensors_in
-from samestep.recording.events import FLOAT32_EPSILON, Backward, Site, Sketches
+from samestep.probes.torch.tensors import sketch_of
+from samestep.recording.events import FLOAT32_EPSILON, Site, Sketches
 
 MAX_PARTS = 16  # later backward passes of a step are added to the last part
 
@@ -35,22 +36,19 @@ class Gradients:
         self.edits: dict[Site, None] = {}
         self.loss_scale = 1.0
         self.epsilon = FLOAT32_EPSILON
-        self.producer: Any = lambda tensor: None
-        self.before_backward: list[Callable[[], None]] = []
         self.scale_sites: dict[str, Site | None] = {}
-        self.optimizer_reduces = self.optimizer_draws = False
+        self.optimizer_reduces = False
+        self.optimizer_draws = False
 
     def patches(self) -> list[Patch]:
         # Knowing these saves two runs. Any other clip is seen through by shrinking the gradient until it does not bind.
         clippers = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
         return [
-            Patch("torch.autograd", "backward", self._backward),
-            Patch("torch.autograd", "grad", self._grad),
             Patch("torch.amp", "GradScaler.scale", self._scale),
             Patch("torch.amp", "GradScaler.load_state_dict", self._load_scale),
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
-            Patch("torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded", self._unshard),
+            Patch(*compat.FSDP_UNSHARD, self._unshard),
             *(Patch("torch.nn.utils", name, self._clip) for name in clippers),
         ]
 
@@ -63,7 +61,7 @@ class Gradients:
         sharded = fsdp_parameter.sharded_param
         name = self._models.name(sharded)
         original(fsdp_parameter)
-        self._hook(name, compat.fsdp_parameters(fsdp_parameter)[1], sharded)
+        self._hook(name, compat.unsharded_parameter(fsdp_parameter), sharded)
 
     def _hook(self, name: str, tensor: torch.Tensor, holder: torch.Tensor | None = None) -> None:
         if tensor.requires_grad and id(tensor) not in self._hooked:
@@ -71,74 +69,56 @@ class Gradients:
             owner = weakref.ref(tensor if holder is None else holder)
             tensor.register_hook(unserializable_hook(lambda gradient: self._add(name, owner(), gradient)))
 
-    def _add(self, name: str, parameter: Any, gradient: torch.Tensor | None) -> None:
+    def follows(self, tensor: torch.Tensor) -> bool:
+        return id(tensor) in self._hooked
+
+    def _add(self, name: str, parameter: torch.Tensor | None, gradient: torch.Tensor | None) -> None:
         if gradient is None or not self._session.observing:
             return
-        name = (parameter is not None and self._models.known_name(parameter)) or name  # its model may be renumbered
-        with compat.unobserved():
-            held = None if parameter is None else parameter.grad
+        held = None
+        if parameter is not None:
+            name = self._models.known_name(parameter) or name  # its model may be renumbered
+            with compat.unobserved():
+                held = parameter.grad
         if self._accumulating and self._num_backwards not in self._parts[name]:
-            if held is None or not sketch_of(held).any():
-                self._parts[name].clear()
-                self.stale.discard(name)
-            elif name in self._used:
-                self.stale.add(name)
-            self._used.discard(name)
+            self._note_earlier(name, held)
         self.note_precision(gradient)
         parts = self._parts[name]
         index = self._num_backwards if len(parts) < MAX_PARTS else max(parts)
         with np.errstate(all="ignore"):
             parts[index] = parts.get(index, 0) + sketch_of(gradient) / np.float32(self.loss_scale)
 
+    def _note_earlier(self, name: str, held: torch.Tensor | None) -> None:
+        """`held` is what a backward pass is about to add to."""
+        if held is None or not sketch_of(held).any():
+            self._parts[name].clear()
+            self.stale.discard(name)
+        elif name in self._used:
+            self.stale.add(name)
+        self._used.discard(name)
+
     def note_precision(self, tensor: torch.Tensor) -> None:
         if tensor.dtype.is_floating_point:
             self.epsilon = max(self.epsilon, torch.finfo(tensor.dtype).eps)
 
-    def _backward(self, original: Original, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
-        if self._session.in_backward or not self._session.observing:
-            return original(tensors, *args, **kwargs)
-        self._announce(tensors)
-        result = self._run(True, original, self._shrunk(tensors), *args, **kwargs)
+    def next_part(self) -> None:
+        self._num_backwards += 1
+
+    @contextmanager
+    def computing(self, accumulates: bool) -> Iterator[None]:
+        """Surrounds a backward pass. One that accumulates adds its results to each parameter's `grad`."""
+        self._session.in_backward = True
+        self._accumulating = accumulates
+        try:
+            yield
+        finally:
+            self._session.in_backward = False
+
+    def accumulated(self) -> None:
+        """What the script did to the gradients before this backward pass was no clipping of its result."""
         self.edits.clear()
         self.clip_site = None
         self._keep_unclipped((tensor for _, tensor in self._models.all_tensors()), self.loss_scale)
-        return result
-
-    def _grad(self, original: Original, outputs: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
-        if self._session.in_backward or not self._session.observing:
-            return original(outputs, inputs, *args, **kwargs)
-        if not isinstance(inputs, (torch.Tensor, dict)):
-            inputs = tuple(inputs)
-        if any(id(tensor) in self._hooked for tensor in tensors_in(inputs)):
-            self._announce(outputs)
-            outputs = outputs if kwargs.get("create_graph") else self._shrunk(outputs)
-        return self._run(False, original, outputs, inputs, *args, **kwargs)
-
-    def _shrunk(self, outputs: Any) -> Any:
-        factor = self._session.changes.gradient_factor
-        if factor == 1:
-            return outputs
-        with self._session.mute(), torch.enable_grad():
-            return map_tensors(lambda _, tensor: tensor * factor, outputs)
-
-    def _announce(self, outputs: Any) -> None:
-        session = self._session
-        for react in self.before_backward:
-            react()
-        self._num_backwards += 1
-        session.num_backwards += 1
-        loss = next(iter(tensors_in(outputs)), None)
-        with compat.unobserved():
-            value = float(compat.local(loss)) / self.loss_scale if loss is not None and loss.numel() == 1 else None
-        op = None if loss is None else self.producer(loss)
-        session.emit(Backward(session.step, value, session.sites.here(), session.tower, op, bool(session.modules)))
-
-    def _run(self, accumulating: bool, original: Original, *args: Any, **kwargs: Any) -> Any:
-        self._session.in_backward, self._accumulating = True, accumulating
-        try:
-            return original(*args, **kwargs)
-        finally:
-            self._session.in_backward = False
 
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         with self._session.mute():

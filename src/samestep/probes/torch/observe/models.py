@@ -1,8 +1,4 @@
-"""Gives each module and tensor a name that is the same on every rank and in the reference.
-
-A name is `Model:path`, where Model is the class of the top parent module, with `#2` and so on for later ones of
-the same class. Wrappers such as DDP are left out of it.
-"""
+"""Gives each module and tensor a name that is the same on every rank and in the reference."""
 
 import itertools
 import sys
@@ -15,18 +11,15 @@ from typing import Any
 import torch
 from torch import nn
 
+from samestep.engines.protocol import Engine
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
-from samestep.probes.torch import compat
-from samestep.recording.events import Site
+from samestep.probes.torch import compat, module_tree
+from samestep.recording import names
+from samestep.recording.events import Kind, Site
+from samestep.recording.names import LOOSE
 
-WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "ActivationWrapper", "_FabricModule"}
-LOOSE = "loose"  # the model of parameters that belong to no module
 ORIGIN = "_samestep_origin"  # on a DataParallel replica: the module that it copies
-
-
-def has_class(module: Any, names: set[str]) -> bool:
-    return any(kind.__name__ in names for kind in type(module).__mro__)
 
 
 @dataclass
@@ -39,12 +32,12 @@ class Entry:
 
     @property
     def name(self) -> str:
-        return f"{self.model}:{self.path}"
+        return names.join(self.model, self.path)
 
     @property
     def key(self) -> str:
         """Its name without the ordinal, which a hand-made tower has and one device's model lacks."""
-        return f"{self.model.partition('#')[0]}:{self.path}"
+        return names.in_first_model(self.name)
 
 
 class Models:
@@ -81,65 +74,62 @@ class Models:
         return [module for entry in list(self._entries.values()) if (module := entry.module()) is not None]
 
     def _name_family(self, module: nn.Module) -> None:
-        own = [entry for entry in self.live() if not has_class(entry, WRAPPERS)]
-        parents = {id(child): parent for parent in reversed(own) for child in _unwrapped_children(parent).values()}
-        root, climbed = module, {id(module)}
-        while id(root) in parents and id(parents[id(root)]) not in climbed:
-            root = parents[id(root)]
-            climbed.add(id(root))
-        name = self._entries[id(root)].model
-        if not name:
-            kind = _class_name(root)
-            siblings = [entry for entry in own if id(entry) not in parents and _class_name(entry) == kind]
-            first = next((index for index, entry in enumerate(siblings) if entry is root), 0)
-            candidates = (_numbered(kind, ordinal) for ordinal in itertools.count(first + 1 + self._shifts[kind]))
-            name = next(entry for entry in candidates if entry not in self._roots or not any(self._members(entry)))
-            self._roots[name] = weakref.ref(root)
-        for path, member in _walk(root):
+        """Names every module below this one's top parent."""
+        modules = [entry for entry in self.live() if not module_tree.has_class(entry, module_tree.WRAPPERS)]
+        parents = {id(child): parent for parent in reversed(modules) for child in module_tree.children(parent).values()}
+        root = _top_parent(module, parents)
+        model = self._entries[id(root)].model
+        if not model:
+            model = self._new_model_name(root, [entry for entry in modules if id(entry) not in parents])
+            self._roots[model] = weakref.ref(root)
+        for path, member in module_tree.walk(root):
             self._remember(member)
             entry = self._entries[id(member)]
             if not entry.model:
-                entry.model, entry.path = name, path
+                entry.model, entry.path = model, path
                 entry.stateful = any(True for _ in itertools.chain(member.parameters(), member.buffers()))
 
-    def tensors(self, model: str) -> Iterator[tuple[str, torch.Tensor, str]]:
+    def _new_model_name(self, root: nn.Module, roots: list[nn.Module]) -> str:
+        """Models of one class are numbered in the order in which they were made."""
+        kind = module_tree.class_name(root)
+        siblings = [entry for entry in roots if module_tree.class_name(entry) == kind]
+        position = next((index for index, entry in enumerate(siblings) if entry is root), 0)
+        candidates = (names.numbered(kind, ordinal) for ordinal in itertools.count(position + 1 + self._shifts[kind]))
+        return next(model for model in candidates if model not in self._roots or not any(self._members(model)))
+
+    def tensors(self, model: str) -> Iterator[tuple[str, torch.Tensor, Kind]]:
         """The name, tensor and kind of each parameter and buffer. A tied one comes once."""
         if model == LOOSE:
             yield from ((name, tensor, "parameter") for name, tensor in self._loose.items())
             return
         seen = set()
         for path, module in self._members(model):
-            buffer_kind = "running-statistic" if compat.is_batch_norm(module) else "buffer"
-            for held, kind in ((compat.own_parameters(module), "parameter"), (compat.own_buffers(module), buffer_kind)):
-                for key, tensor in held.items():
-                    if tensor is None or id(tensor) in seen or nn.parameter.is_lazy(tensor):
-                        continue
-                    if not compat.has_values(tensor):
-                        continue
+            for key, tensor, kind in _own_tensors(module):
+                if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    name = f"{model}:{path}.{key}" if path else f"{model}:{key}"
+                    name = names.join(model, path, key)
                     if self.known_name(tensor) is None:
                         self._names[id(tensor)] = weakref.ref(tensor), name
                     yield name, tensor, kind
 
     def rename(self, old: str, new: str) -> list[str]:
         """Renumbers all models of a class so that `old` becomes `new`, and returns the names that they had."""
-        kind, shift = old.partition("#")[0], _ordinal(new) - _ordinal(old)
+        kind = names.class_of(old)
+        shift = names.ordinal_of(new) - names.ordinal_of(old)
         self._shifts[kind] += shift
-        renamed = {
-            name: _numbered(kind, _ordinal(name) + shift) for name in self._roots if name.partition("#")[0] == kind
-        }
-        self._roots = {renamed.get(name, name): root for name, root in self._roots.items()}
+        same_class = [model for model in self._roots if names.class_of(model) == kind]
+        renamed = {model: names.numbered(kind, names.ordinal_of(model) + shift) for model in same_class}
+        self._roots = {renamed.get(model, model): root for model, root in self._roots.items()}
         for entry in list(self._entries.values()):
             entry.model = renamed.get(entry.model, entry.model)
         for key, (reference, name) in self._names.items():
-            model, _, path = name.partition(":")
-            self._names[key] = reference, f"{renamed.get(model, model)}:{path}"
+            model = names.model_of(name)
+            self._names[key] = reference, names.join(renamed.get(model, model), names.path_of(name))
         return list(renamed)
 
     def _members(self, model: str) -> Iterator[tuple[str, nn.Module]]:
         if (root := self._roots[model]()) is not None:
-            return _walk(root)
+            return module_tree.walk(root)
         # The top parent was a passing adapter, such as a profiler's. What it held keeps its names.
         entries = (entry for entry in list(self._entries.values()) if entry.model == model)
         return ((entry.path, module) for entry in entries if (module := entry.module()) is not None)
@@ -158,10 +148,13 @@ class Models:
                     list(self.tensors(self.entry(module).model))
                     break
         if (name := self.known_name(parameter)) is None:
-            name = f"{LOOSE}:{self._variable_name(parameter)}"
+            name = names.join(LOOSE, self._variable_name(parameter))
             self._loose[name] = parameter
             self._names[id(parameter)] = weakref.ref(parameter), name
         return name
+
+    def weights_of(self, engine: Engine) -> dict[str, torch.Tensor]:
+        return {self.name(parameter): parameter for parameter in engine.parameters()}
 
     def adopt_loose(self, parameters: list[torch.Tensor]) -> None:
         """Names the parameters that no module holds. Modules are named later, once they are all put together."""
@@ -172,38 +165,26 @@ class Models:
 
     def _variable_name(self, parameter: torch.Tensor) -> str:
         scopes = [frame.f_locals for frame in self._session.sites.frames()] + [vars(sys.modules["__main__"])]
-        names = (name for scope in scopes for name, value in scope.items() if value is parameter)
-        return next((name for name in names if f"{LOOSE}:{name}" not in self._loose), f"param{len(self._loose)}")
+        variables = (name for scope in scopes for name, value in scope.items() if value is parameter)
+        unused = (name for name in variables if names.join(LOOSE, name) not in self._loose)
+        return next(unused, f"param{len(self._loose)}")
 
 
-def _ordinal(model: str) -> int:
-    return int(model.partition("#")[2] or 1)
+def _top_parent(module: nn.Module, parents: dict[int, nn.Module]) -> nn.Module:
+    climbed = {id(module)}  # a module may hold its own parent
+    while id(module) in parents and id(parents[id(module)]) not in climbed:
+        module = parents[id(module)]
+        climbed.add(id(module))
+    return module
 
 
-def _numbered(kind: str, ordinal: int) -> str:
-    return kind if ordinal == 1 else f"{kind}#{ordinal}"
-
-
-def _class_name(module: nn.Module) -> str:
-    return type(module).__name__.removeprefix("FSDP")
-
-
-def _unwrapped_children(module: nn.Module) -> dict[str, nn.Module]:
-    found = {}
-    for name, child in compat.children(module).items():
-        while child is not None and has_class(child, WRAPPERS) and compat.children(child):
-            child = next(iter(compat.children(child).values()))
-        if child is not None:
-            found[name] = child
-    return found
-
-
-def _walk(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    pending, seen = [("", root)], set()
-    while pending:
-        path, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            yield path, module
-            below = [(f"{path}.{name}" if path else name, child) for name, child in _unwrapped_children(module).items()]
-            pending += reversed(below)
+def _own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, Kind]]:
+    buffer_kind: Kind = "running-statistic" if compat.is_batch_norm(module) else "buffer"
+    by_kind: dict[Kind, dict[str, Any]] = {
+        "parameter": compat.own_parameters(module),
+        buffer_kind: compat.own_buffers(module),
+    }
+    for kind, held in by_kind.items():
+        for key, tensor in held.items():
+            if tensor is not None and not nn.parameter.is_lazy(tensor) and compat.has_values(tensor):
+                yield key, tensor, kind

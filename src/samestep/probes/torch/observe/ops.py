@@ -68,7 +68,7 @@ class Ops(compat.DispatchMode):
             result = op(*args, **kwargs)
             return self._draws.drawn(op, args, kwargs, result) if random else result
 
-        with torch._C.DisableTorchFunction():
+        with compat.without_function_modes():
             result = self._tracer.run(op, args, kwargs, call) if self._tracer.tracing else call()
             if not session.in_backward:
                 self._after_forward(name, mutates, op.is_view, args, result)

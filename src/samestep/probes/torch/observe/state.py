@@ -1,7 +1,6 @@
 """Records each model's weights and buffers around a step, and the lines that write to them."""
 
-from collections.abc import Callable, Iterable
-from typing import Any, Literal
+from collections.abc import Callable, Iterable, Sequence
 
 import numpy as np
 import torch
@@ -11,14 +10,15 @@ from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.tensors import blob_of, dtype_name, piece_of, sketch_of
-from samestep.recording.events import Site, State, Value
+from samestep.recording.events import Kind, Moment, Site, State, Value
 
-Moment = Literal["train", "eval", "updated"]
 OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 class States:
-    def __init__(self, session: Session, models: Models) -> None:
+    def __init__(
+        self, session: Session, models: Models, after_snapshot: Sequence[Callable[[str, Moment], None]]
+    ) -> None:
         self._session = session
         self._models = models
         self._written: dict[int, tuple[Site | None, bool]] = {}
@@ -31,7 +31,7 @@ class States:
         self._latest: dict[str, tuple[str, np.ndarray]] = {}
         self._budgeted: set[str] = set()
         self._taken: dict[tuple[str, Moment], None] = {}
-        self.after_snapshot: list[Callable[[str, Moment], None]] = []
+        self._after_snapshot = after_snapshot
         per_step = self._taken, self._read, self._overwritten, self._addresses, self._first_weights, self._outdated
         session.at_step_end += [found.clear for found in per_step]
         torch.nn.modules.module.register_module_buffer_registration_hook(self._buffer_assigned)
@@ -64,7 +64,7 @@ class States:
         if tensor.dtype in (torch.float16, torch.bfloat16) and session.plan.precision == "ask":
             session.note("half", dtype_name(tensor))
 
-    def _buffer_assigned(self, module: Any, name: str, tensor: torch.Tensor | None) -> None:
+    def _buffer_assigned(self, module: torch.nn.Module, name: str, tensor: torch.Tensor | None) -> None:
         if tensor is not None and not torch.nn.parameter.is_lazy(tensor) and compat.has_values(tensor):
             self.wrote(tensor, self._session.sites.here())
 
@@ -119,10 +119,10 @@ class States:
             if model not in self._updated:
                 self._first_weights.update({addresses[name]: model for name, _, kind in tensors if kind == "parameter"})
         session.emit(State(session.step, moment, model, values, session.sites.here(), tuple(unread)))
-        for react in self.after_snapshot:
+        for react in self._after_snapshot:
             react(model, moment)
 
-    def _value(self, name: str, tensor: torch.Tensor, kind: Any) -> Value:
+    def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:
         if not compat.is_row_sharded_only(tensor):
             self._session.refuse(f"{name} is laid out as {tensor.placements}; only data parallelism can be checked")
         if kind == "parameter":
@@ -147,4 +147,5 @@ class States:
         sizes = [(tensor.numel() * tensor.element_size(), tensor.requires_grad) for tensor in tensors]
         on_host = all(compat.local(tensor).device.type == "cpu" for tensor in tensors)
         sharded = any(compat.first_row(tensor) is not None for tensor in tensors)
-        require_room(session, model, sizes, on_host * (1 if sharded else session.num_devices))
+        num_copies = 1 if sharded else session.num_devices
+        require_room(session, model, sizes, num_copies if on_host else 0)

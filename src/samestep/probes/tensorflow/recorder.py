@@ -4,26 +4,31 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from samestep.engines.protocol import Engine
 from samestep.probes.pacing import Pacer
 from samestep.probes.room import require_room
 from samestep.probes.session import Session
-from samestep.probes.tensorflow.arrays import blob_of
+from samestep.probes.step_end import StepEnd
+from samestep.probes.tensorflow.arrays import blob_of, to_array
 from samestep.recording.events import (
     FLOAT32_EPSILON,
-    MODEL,
     Backward,
     Event,
+    Kind,
     Landmark,
+    Moment,
+    Settings,
     Site,
     Sketches,
     State,
     Update,
     Value,
 )
+from samestep.recording.names import MODEL
 from samestep.recording.sketch import sketch
 
 
@@ -32,7 +37,7 @@ class Held:
     """A variable at one moment: one copy for each rank, or one for all."""
 
     copies: list[np.ndarray]
-    kind: Any
+    kind: Kind
     written_at: Site | None
 
 
@@ -44,24 +49,43 @@ class Share:
     gradients: dict[str, np.ndarray] = field(default_factory=dict)
     clip_site: Site | None = None
 
+    def unclipped(self) -> Sketches:
+        """The rank's gradients as its backward passes made them, if it clipped them afterwards."""
+        if not self.clip_site:
+            return {}
+        totals: Sketches = {}
+        for part in self.parts:
+            totals.update({name: totals.get(name, 0) + part[name] for name in part if name in self.gradients})
+        return totals
 
-class Ledger:
+
+class Updater(NamedTuple):
+    """An optimizer that took part in a step."""
+
+    class_name: str
+    site: Site | None
+    settings: Settings
+
+
+class Recorder:
     def __init__(self, session: Session, machine: Callable[[], dict[str, str]]) -> None:
         self.session = session
         self.world_size = 0
         self.epsilon = FLOAT32_EPSILON
+        self.in_eager_run = False  # a `strategy.run` or a tape has begun, and its ops are followed
         self._machine = machine
-        self._pacer = Pacer(session)
+        self._step_end = StepEnd(session, Pacer(session), session.emit_as)
         self._sketches: dict[str, tuple[str, np.ndarray]] = {}
         self._new_step()
 
     def _new_step(self) -> None:
         self.shares: dict[int, Share] = defaultdict(Share)
-        self.began = self.trains = False  # the step has had a run that trains; the current run is one
+        self.began = False  # the step has had a run that trains
+        self.trains = False  # the current run is one
         self._pending: list[tuple[int, Event]] = []
         self._counts: Counter[Any] = Counter()
         self._kept_counts: Counter[Any] = Counter()
-        self._optimizers: dict[int, tuple[str, Site | None, dict[str, float]]] = {}
+        self._optimizers: dict[int, Updater] = {}
 
     @property
     def updated(self) -> bool:
@@ -88,59 +112,62 @@ class Ledger:
         if found:
             self.shares[rank].parts.append({name: sketch(array) for name, array in found.items()})
 
-    def optimizer(self, optimizer: Any, made_at: Site | None, site: Site | None, rate: float | None) -> None:
+    def note_update(self, engine: Engine, made_at: Site | None, site: Site | None) -> None:
         self.trains = True
-        self._optimizers[id(optimizer)] = type(optimizer).__name__, site, {} if rate is None else {"lr": rate}
+        self._optimizers[id(engine.optimizer)] = Updater(type(engine.optimizer).__name__, site, engine.settings())
         self.add(0, Landmark(self.session.step, "optimizer", made_at))
 
-    def apply(self, name: str, copies: list[np.ndarray]) -> None:
-        """The gradient that a variable is updated with. Those of several optimizers add up."""
-        for rank in range(self.world_size):
-            gradients, array = self.shares[rank].gradients, copies[rank % len(copies)]
-            gradients[name] = gradients[name] + array if name in gradients else array
+    def note_gradients(self, engine: Engine) -> None:
+        """Those that the variables are updated with. The gradients of several optimizers add up."""
+        for name, copies in engine.gradients().items():
+            arrays = [to_array(copy) for copy in copies]
+            for rank in range(self.world_size):
+                gradients = self.shares[rank].gradients
+                array = arrays[rank % len(arrays)]
+                gradients[name] = gradients[name] + array if name in gradients else array
 
     def close_run(self, before: Callable[[], dict[str, Held]], after: Callable[[], dict[str, Held]]) -> None:
         """`before` gives the variables as the run found them, and `after` as they are now."""
-        session = self.session
-        if self.trains and session.observing:
+        if self.trains:
+            self._keep_run(before)
+        self._pending = []
+        self._counts = self._kept_counts.copy()
+        self.trains = False
+        if self.updated:
+            self._end_step(after)
+
+    def _keep_run(self, before: Callable[[], dict[str, Held]]) -> None:
+        if self.session.observing:
             if not self.began:
                 self._state("train", before())
             for rank, event in self._pending:
-                session.emit_as(rank, event)
-        self.began |= self.trains
-        self._kept_counts = self._counts if self.trains else self._kept_counts
-        self._pending, self._counts, self.trains = [], self._kept_counts.copy(), False
-        if not self.updated:
-            return
-        label = "+".join(name for name, _, _ in self._optimizers.values()) + "1"
-        if session.observing:
-            for rank in range(self.world_size):
-                session.emit_as(rank, self._update(label, self.shares[rank]))
-            self._state("updated", after())
-        far_enough = self._pacer.updated(label)
-        session.next_step()
+                self.session.emit_as(rank, event)
+        self.began = True
+        self._kept_counts = self._counts
+
+    def _end_step(self, after: Callable[[], dict[str, Held]]) -> None:
+        label = "+".join(updater.class_name for updater in self._optimizers.values()) + "1"
+        updates = {}
+        if self.session.observing:
+            updates = {rank: self._update(label, self.shares[rank]) for rank in range(self.world_size)}
+        self._step_end.finish(label, updates, lambda: self._state("updated", after()))
         self._new_step()
-        if far_enough:
-            session.stop()
 
     def _update(self, label: str, share: Share) -> Update:
-        _, sites, settings = zip(*self._optimizers.values())
-        unclipped: Sketches = {}
-        for part in share.parts if share.clip_site else ():
-            unclipped.update({name: unclipped.get(name, 0) + part[name] for name in part if name in share.gradients})
+        updaters = list(self._optimizers.values())
         return Update(
             self.session.step,
             label,
-            sites[0],
-            settings,
+            updaters[0].site,
+            tuple(group for updater in updaters for group in updater.settings),
             {name: Value(blob_of(array), sketch(array), "gradient") for name, array in share.gradients.items()},
-            unclipped=unclipped,
+            unclipped=share.unclipped(),
             parts=tuple(share.parts),
             clip_site=share.clip_site,
             epsilon=self.epsilon,
         )
 
-    def _state(self, moment: Any, variables: dict[str, Held]) -> None:
+    def _state(self, moment: Moment, variables: dict[str, Held]) -> None:
         session = self.session
         if not self._sketches and not session.replaying:
             sizes = [(held.copies[0].nbytes, held.kind == "parameter") for held in variables.values()]

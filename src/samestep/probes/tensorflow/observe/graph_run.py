@@ -10,7 +10,7 @@ import tensorflow as tf
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.arrays import is_plain
 from samestep.probes.tensorflow.observe import trace
-from samestep.probes.tensorflow.observe.graphs import Graphs
+from samestep.probes.tensorflow.observe.graphs import Derivation, Graphs
 from samestep.probes.tensorflow.observe.variables import Entry
 from samestep.probes.tensorflow.places import Place
 from samestep.recording.events import Site
@@ -23,7 +23,8 @@ WRITES = ("Assign", "Scatter", "ResourceScatter", "StridedSliceAssign", "Resourc
 
 def upstream(starts: Iterable[Any], parents: Callable[[Any], Iterable[Any]]) -> list[Any]:
     """The ops that `starts` need, in the order in which they were made."""
-    found, pending = set(), list(starts)
+    found = set()
+    pending = list(starts)
     while pending:
         if (op := pending.pop()) not in found:
             found.add(op)
@@ -31,27 +32,35 @@ def upstream(starts: Iterable[Any], parents: Callable[[Any], Iterable[Any]]) -> 
     return sorted(found, key=compat.number_of)
 
 
-class Towers:
-    """A rank is a device that computes with the weights or, with no devices named, one turn of a loop of gradients."""
+class GraphRun:
+    """The ops of one Session.run, and the rank that each works for.
+
+    A rank is a device that computes with the weights or, with no devices named, one turn of a loop of gradients.
+    """
 
     def __init__(
         self, graphs: Graphs, variables: dict[Any, Entry], draws: set[Any], wanted: Any, fed: set[Any]
     ) -> None:
-        self._graphs, self._variables, self._draws, self._fed = graphs, variables, draws, fed
+        self._graphs = graphs
+        self._variables = variables
+        self._draws = draws
+        self._fed = fed
         self.ops = upstream(wanted, lambda op: [*self._operands(op), *op.control_inputs])
         members = set(self.ops)
-        local = {variable.op for op in self.ops[:1] for variable in op.graph.get_collection("local_variables")}
-        self._cached_batches = {op for op in local if op in variables and not variables[op].trainable}
-        self.applications = [entry for entry in graphs.applications if entry.op in members]
-        self.derivations = [
-            entry
-            for entry in graphs.derivations
-            if any(getattr(gradient, "values", gradient).op in members for gradient in entry.gradients.values())
-        ]
+        self._cached_batches = self._find_cached_batches()
+        self.applications = [entry for entry in graphs.applications if entry.engine.op in members]
+        self.derivations = [entry for entry in graphs.derivations if any(t.op in members for t in entry.outputs)]
         losses = [loss.op for entry in self.derivations for loss in entry.losses]
         self.forward = upstream(losses, lambda op: [] if self._is_source(op) else self._operands(op))
         self.differentiable = self._downstream(lambda op: op in variables and variables[op].trainable, "StopGradient")
         self.from_data = self._downstream(lambda op: self._is_source(op) or op in draws)
+
+    def _find_cached_batches(self) -> set[Any]:
+        """Some scripts load their data into local variables, and read each batch from there."""
+        if not self.ops:
+            return set()
+        local = {variable.op for variable in self.ops[0].graph.get_collection("local_variables")}
+        return {op for op in local if op in self._variables and not self._variables[op].trainable}
 
     def place(self, op: Any) -> Place:
         return self._graphs.places.get(op, Place())
@@ -74,12 +83,15 @@ class Towers:
                 found.add(op)
         return found
 
-    def derivation_of(self, op: Any) -> Any:
+    def derivation_of(self, op: Any) -> Derivation | None:
         return next((entry for entry in self.derivations if op in entry.ops), None)
 
     @cached_property
     def _anchors(self) -> dict[Any, int]:
         """The ops whose rank is given outright."""
+        return self._anchors_by_device() or self._anchors_by_turn()
+
+    def _anchors_by_device(self) -> dict[Any, int]:
         busy = [op for op in self.forward if op in self.differentiable and op in self.from_data]
         # An embedding's lookup is placed beside its table, whichever tower it works for.
         placed = [op for op in busy if not compat.is_colocated(op) and op.type not in trace.COPIES]
@@ -88,6 +100,9 @@ class Towers:
             indices = {op: spec.device_index or 0 for op, spec in specs.items() if spec.device_type == kind}
             if len(devices := sorted(set(indices.values()))) > 1:
                 return {op: devices.index(index) for op, index in indices.items()}
+        return {}
+
+    def _anchors_by_turn(self) -> dict[Any, int]:
         turns: Counter[str] = Counter()
         anchors = {}
         for entry in self.derivations:
@@ -113,8 +128,10 @@ class Towers:
         """The one rank that an op works for, if there is one."""
         if (derivation := self.derivation_of(op)) is not None:
             op = derivation.losses[0].op
+        if self.world_size == 1:
+            return 0
         served = self._served.get(op, ())
-        return 0 if self.world_size == 1 else next(iter(served)) if len(served) == 1 else None
+        return next(iter(served)) if len(served) == 1 else None
 
     def ranks(self, op: Any) -> list[int]:
         rank = self.rank(op)
@@ -151,27 +168,28 @@ class Towers:
 
     def enters_a_tower(self, tensor: Any) -> bool:
         while tensor.op.type in ROUTING and self.rank(tensor.op) is not None:
-            tensor = tensor.op.inputs[tensor.op.type == "Split"]
+            tensor = tensor.op.inputs[1 if tensor.op.type == "Split" else 0]  # Split takes its axis first
         return self._is_source(tensor.op) or self.rank(tensor.op) is None
 
     @cached_property
     def state(self) -> dict[Entry, Site | None]:
         """The variables that a loss depends on, or that the data flows into, with the line that last writes each."""
         found: dict[Entry, Site | None] = {self._variables[op]: None for op in self.forward if op in self._variables}
-        found.update({entry: None for application in self.applications for entry in application.gradients})
+        found.update({entry: None for application in self.applications for entry in application.trained})
         for op in self.ops:
             entry = self._variables.get(op.inputs[0].op) if op.type.startswith(WRITES) and op.inputs else None
             if entry and (entry in found or (op in self.from_data and entry.variable().shape.rank)):
                 found[entry] = self.place(op).site
         return found
 
-    def clip_site(self, derivation: Any) -> Site | None:
+    def clip_site(self, derivation: Derivation) -> Site | None:
         """Where a tower's own gradient is clipped, before it meets any other's."""
-        pending = [getattr(gradient, "values", gradient) for gradient in derivation.gradients.values()]
+        pending = derivation.outputs
         members = set(self.ops)
         while pending:
             for op in members.intersection(pending.pop().consumers()):
                 if self.place(op).purpose == "clip":
                     return self.place(op).site
-                pending += op.outputs if op.type in trace.SCALING + trace.COPIES else ()
+                if op.type in trace.SCALING + trace.COPIES:
+                    pending += op.outputs
         return None

@@ -1,0 +1,173 @@
+"""What the ranks tell rank 0, and what it answers. Between processes they travel as JSON."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from samestep.recording.events import Collective, LibraryLine, Settings, Site
+
+# `local` are a rank's own gradients before any reduction, and `state` is the optimizer's.
+Part = Literal["weights", "buffers", "gradients", "local", "state"]
+
+
+@dataclass(frozen=True)
+class Checksum:
+    """Totals over a step's all_reduces. What the ranks sent should add up to what each received."""
+
+    sent: float = 0.0
+    received: float = 0.0
+    magnitude: float = 0.0  # the norm of what was sent, which bounds the rounding
+    dtype: str = "float32"  # the coarsest that was reduced in
+
+
+@dataclass(frozen=True)
+class StepFacts:
+    """What is known of a step without reading a tensor."""
+
+    world_size: int = 1
+    seconds: float = 0.0
+    busy_seconds: float = 0.0  # before it needed the other ranks
+    num_backwards: int = 0  # this and the next count from the start of the run
+    num_collectives: int = 0
+    settings: Settings = ()
+    site: Site | None = None
+    backward_site: Site | None = None
+    library: str = ""
+
+
+@dataclass(frozen=True)
+class StepSummary:
+    """One rank's step. Its size does not depend on the model's."""
+
+    step: int
+    facts: StepFacts
+    loss: float | None
+    grad_norm: float
+    local_grad_norm: float | None
+    digests: dict[str, str]  # of each Part, and of what the reductions returned under `received`
+    checksum: Checksum = field(default_factory=Checksum)
+    inputs: str | None = None  # their digest
+    loss_scaled: bool = False
+    sent_non_finite: bool = False
+
+
+@dataclass(frozen=True)
+class TensorFigures:
+    name: str
+    digest: int
+    norm: float  # 0 where it was not measured
+
+
+@dataclass(frozen=True)
+class ReductionFigures:
+    number: int
+    size: int
+    dtype: str
+    reduction: str
+    site: Site | None
+    sent_total: float
+    sent_norm: float
+    received_total: float
+    received_digest: int
+
+
+@dataclass(frozen=True)
+class NanOrigin:
+    op: str
+    layer: str  # the name of the last module with weights at or before it, if there is one
+
+
+@dataclass(frozen=True)
+class StepDetails:
+    """One rank's step, tensor by tensor. Rank 0 asks for it only when the summaries disagree."""
+
+    summary: StepSummary
+    tables: dict[Part, tuple[TensorFigures, ...]]
+    reductions: tuple[ReductionFigures, ...]
+    nan_origin: NanOrigin | None
+
+
+@dataclass(frozen=True)
+class Frame:
+    file: str
+    line: int
+    function: str
+
+
+@dataclass(frozen=True)
+class Position:
+    """Where a rank is that has stopped making progress."""
+
+    calls: tuple[Collective, ...]  # its last few
+    waiting: bool  # in the last of them
+    stack: tuple[Frame, ...]  # innermost last
+    finished: bool
+
+
+@dataclass(frozen=True)
+class Request:
+    number: int
+    steps: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Answer:
+    number: int  # of the request
+    details: tuple[StepDetails, ...]
+
+
+@dataclass(frozen=True)
+class Status:
+    """One message from a rank."""
+
+    summaries: tuple[StepSummary, ...] = ()
+    leaving: bool = False
+    broken: bool = False  # our own code failed there
+    quiet_seconds: float = 0.0
+    answer: Answer | None = None
+    position: Position | None = None
+
+
+@dataclass(frozen=True)
+class Orders:
+    """What every rank should do next."""
+
+    request: Request | None = None
+    stop: bool = False  # end the job
+    done: bool = False  # end the watching
+
+
+_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        *(Status, Orders, Request, Answer, Position, Frame),
+        *(StepSummary, StepFacts, Checksum, StepDetails, TensorFigures, ReductionFigures, NanOrigin),
+        *(Collective, Site, LibraryLine),
+    )
+}
+
+
+def encode(message: Status | Orders) -> str:
+    return json.dumps(_plain(message))
+
+
+def decode(text: str | bytes) -> Any:
+    return json.loads(text, object_hook=_revive)
+
+
+def _plain(value: Any) -> Any:
+    if value is None or isinstance(value, (str, int, float)):
+        return value
+    if isinstance(value, (Site, LibraryLine)):
+        return {"@": type(value).__name__, **_plain(value._asdict())}
+    if isinstance(value, tuple):
+        return [_plain(item) for item in value]
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return {"@": type(value).__name__, **_plain(vars(value))}
+
+
+def _revive(fields: dict[str, Any]) -> Any:
+    kind = fields.pop("@", None)
+    fields = {key: tuple(item) if isinstance(item, list) else item for key, item in fields.items()}
+    return fields if kind is None else _TYPES[kind](**fields)
