@@ -28,6 +28,8 @@ sampler = DistributedSampler(data)
 for epoch in range(2):
     sampler.set_epoch(epoch)
     for x in DataLoader(data, 32 // dist.get_world_size(), sampler=sampler):
+        if sys.argv[2] == "faulty":  # a statistic of the shard, which only a trace finds
+            x = x / x.std()
         optimizer.zero_grad()
         (model(x) - x).square().mean().backward()
         optimizer.step()
@@ -63,6 +65,7 @@ def main() -> None:
     parser.add_argument("--millions", type=float, nargs="+", default=[0.01, 1, 10, 100])
     parser.add_argument("--ranks", type=int, nargs="+", default=[2, 8])
     parser.add_argument("--repeats", type=int, default=1)
+    parser.add_argument("--faulty", action="store_true", help="give the script a fault whose cause needs a trace")
     args = parser.parse_args()
     print(
         "| Parameters | Ranks | torchrun | check | Time ratio | Peak "
@@ -73,7 +76,8 @@ def main() -> None:
         Path(folder, "train.py").write_text(SCRIPT)
         for millions in args.millions:
             for ranks in args.ranks:
-                script, plain, checked = ["train.py", str(millions * 1e6)], [], []
+                script = ["train.py", str(millions * 1e6), "faulty" if args.faulty else "correct"]
+                plain, checked = [], []
                 check = ["-m", "samestep", "check", "--device=cpu", "--keep", "--json=report.json", f"-n{ranks}"]
                 for _ in range(args.repeats):
                     plain.append(measure([*TORCHRUN, f"--nproc-per-node={ranks}", *script], folder))

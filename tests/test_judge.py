@@ -11,14 +11,14 @@ from scripts import script
 import samestep
 from samestep.cli.main import main
 
-STANDARDISED = script(loss="out = model(x)\nloss = F.cross_entropy((out - out.mean()) / out.std(), y)")
+STANDARDISED = script(loss="out = model(x)\nloss = F.cross_entropy(out - out.detach().mean(0), y)")
 BEHIND_A_FACTOR = script(
     loss="""
         out = model(x)
         if epoch == 0:
             loss = F.cross_entropy(out, y) * world
         else:
-            loss = F.cross_entropy((out - out.mean()) / out.std(), y)
+            loss = F.cross_entropy(out - out.detach().mean(0), y)
     """
 )
 

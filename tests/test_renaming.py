@@ -56,7 +56,7 @@ SCRIPTS = {
     ),
     "a batch size with no loader": (
         None,
-        script(**no_loader("torch.randint(96, (batch_size,))"), before=f"batch_size = 8\n{OWN_SEED}", loss=SUMMED),
+        script(**no_loader("torch.randint(96, (batch_size,))"), data="batch_size = 8", before=OWN_SEED, loss=SUMMED),
     ),
     "a hard-coded world size": (None, dedent(SPAWNED)),
     "a rate that is scaled twice": (

@@ -49,8 +49,11 @@ class Engine(ABC):
     def settings(self) -> Settings:
         """The numbers that steer the update. The learning rate is `lr`."""
 
-    def load(self, state: Mapping[str, Slots], settings: Settings) -> bool:
-        """Replaces the state and settings, from tensors or NumPy arrays, and says whether all of them were loaded."""
+    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
+        """Replaces the settings, and the state if one is given. Says whether all of them were loaded.
+
+        Slots may be tensors or NumPy arrays.
+        """
         return False
 
     def unscaling(self) -> Unscaling:

@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any, Literal, NoReturn
 
 from samestep.probes.patch import Original, Patch
-from samestep.probes.sites import Sites
+from samestep.probes.sites import OUR_FRAMES, Sites
 from samestep.probes.source import Source
 from samestep.recording.events import (
     End,
@@ -244,5 +244,5 @@ class Session:
 def _as_the_script_saw_it(error: BaseException) -> str:
     """The traceback without the frames that only passed a call on. If we raised the error, our line stays."""
     frames = traceback.TracebackException.from_exception(error)
-    frames.stack[:-1] = [frame for frame in frames.stack[:-1] if f"samestep{os.sep}probes" not in frame.filename]
+    frames.stack[:-1] = [frame for frame in frames.stack[:-1] if not frame.filename.startswith(OUR_FRAMES)]
     return "".join(frames.format())

@@ -13,7 +13,7 @@ from types import FrameType
 from samestep.recording.events import LibraryLine, Site
 
 PACKAGE = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
-PROBES = PACKAGE + "probes" + os.sep
+OUR_FRAMES = (PACKAGE + "probes" + os.sep, PACKAGE + "engines" + os.sep)
 LIBRARY_FOLDERS = (PACKAGE, sysconfig.get_path("stdlib") + os.sep, sysconfig.get_path("scripts") + os.sep)
 LAUNCHERS = {"torch", "accelerate", "lightning", "samestep"}
 # A fault is in what calls these, so their lines are never shown.
@@ -91,6 +91,6 @@ def _in_main_package(path: str) -> bool:
 def caller() -> FrameType:
     """The nearest frame outside the probes."""
     frame = sys._getframe(1)
-    while frame.f_back and frame.f_code.co_filename.startswith(PROBES):
+    while frame.f_back and frame.f_code.co_filename.startswith(OUR_FRAMES):
         frame = frame.f_back
     return frame

@@ -16,7 +16,7 @@ MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 
 Sketches = dict[str, np.ndarray]
 Settings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
-Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient"]
+Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient", "slot"]
 # not-rewritten: the name of a variable that holds one rank's batch size, and that the reference left as it was.
 NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half"]
 GuessKind = Literal["batch-size", "world-size", "input", "draw"]
@@ -383,7 +383,7 @@ class OptimizerState(Event):
 
 @dataclass(frozen=True)
 class GeneratorState(Event):
-    """The global random generators as a step first entered a model. `stored` is their pickle."""
+    """The global random generators once a step had its data. `stored` names them in the store."""
 
     stored: str
 

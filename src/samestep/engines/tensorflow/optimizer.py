@@ -72,18 +72,23 @@ class KerasOptimizer(Engine):
         rate = compat.learning_rate(self.optimizer)
         return ({} if rate is None else {"lr": float(tf.convert_to_tensor(rate))},)
 
-    def load(self, state: Mapping[str, Slots], settings: Settings) -> bool:
+    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
         """Only into slots that exist. A schedule's rate cannot be set, but follows the loaded count of steps."""
+        if not tf.executing_eagerly() or (state is not None and not self._load_state(state)):
+            return False
+        if settings != self.settings() and len(settings) == 1 and "lr" in settings[0]:
+            compat.set_learning_rate(self.optimizer, settings[0]["lr"])
+        return settings == self.settings()
+
+    def _load_state(self, state: Mapping[str, Slots]) -> bool:
         held = self.state()
-        if not tf.executing_eagerly() or _shapes(state) != _shapes(held):
+        if _shapes(state) != _shapes(held):
             return False
         for name, slots in held.items():
             for slot in slots:
                 variable: Tensor = slots[slot]
                 variable.assign(tf.cast(state[name][slot], variable.dtype))
-        if settings != self.settings() and len(settings) == 1 and "lr" in settings[0]:
-            compat.set_learning_rate(self.optimizer, settings[0]["lr"])
-        return settings == self.settings()
+        return True
 
 
 def _shapes(state: Mapping[str, Slots]) -> dict[tuple[str, str], tuple[int, ...] | None]:

@@ -19,6 +19,7 @@ from samestep.recording.events import Settings
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Group = dict[str, Any]
 NUMBERS = (int, float, np.number)
+KNOWN_ATTRIBUTES = {"state", "param_groups", "defaults", "grad_scale", "found_inf"}
 
 
 def attach(lifecycle: Lifecycle) -> list[Patch]:
@@ -73,23 +74,36 @@ class TorchOptimizer(Engine):
         scale = getattr(self.optimizer, "grad_scale", None)
         return Unscaling(1.0 if scale is None else float(scale), bool(getattr(self.optimizer, "found_inf", False)))
 
-    def load(self, state: Mapping[str, Slots], settings: Settings) -> bool:
+    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
         """All or nothing. A slot of a sharded weight may be given whole, or as this rank's rows."""
-        weights = self.weights()
         groups = self.optimizer.param_groups
-        if not state.keys() <= weights.keys() or len(settings) != len(groups):
+        if len(settings) != len(groups):
             return False
         if any(not numbers.keys() <= _numbers(group).keys() for numbers, group in zip(settings, groups)):
             return False
         with compat.unobserved():
-            fitted = {name: self._fit(weight, state.get(name, {})) for name, weight in weights.items()}
-            if any(value is None for slots in fitted.values() for value in slots.values()):
+            if state is not None and not self._load_state(state):
                 return False
-            for name, weight in weights.items():
-                self._replace_slots(weight, fitted[name])
             for numbers, group in zip(settings, groups):
                 _set_numbers(group, numbers)
         return True
+
+    def _load_state(self, state: Mapping[str, Slots]) -> bool:
+        weights = self.weights()
+        if not state.keys() <= weights.keys() or self._keeps_state_elsewhere():
+            return False
+        fitted = {name: self._fit(weight, state.get(name, {})) for name, weight in weights.items()}
+        if any(value is None for slots in fitted.values() for value in slots.values()):
+            return False
+        for name, weight in weights.items():
+            self._replace_slots(weight, fitted[name])
+        return True
+
+    def _keeps_state_elsewhere(self) -> bool:
+        """A wrapper may hold another optimizer, or tensors of its own, such as Lookahead's slow weights."""
+        others = [value for name, value in vars(self.optimizer).items() if name not in KNOWN_ATTRIBUTES]
+        held = [item for value in others for item in (value if isinstance(value, (list, tuple)) else [value])]
+        return bool(tensors_in(others)) or any(isinstance(item, Optimizer) for item in held)
 
     def _fit(self, weight: torch.Tensor, slots: Slots) -> Slots:
         """The slots as this rank holds them: numbers and arrays, and None for one that does not fit."""

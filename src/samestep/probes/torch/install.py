@@ -8,12 +8,13 @@ import torch
 from samestep.engines.lifecycle import LiveEngines, attach_engines
 from samestep.probes import patch
 from samestep.probes.chance import Generators
-from samestep.probes.pacing import Pacer
+from samestep.probes.pacing import Pacer, Pass
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
 from samestep.probes.torch.alter.devices import Devices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
+from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
 from samestep.probes.torch.alter.float32 import in_float32
 from samestep.probes.torch.alter.gathering import differentiable_gather
 from samestep.probes.torch.alter.libraries import libraries
@@ -23,8 +24,8 @@ from samestep.probes.torch.alter.precision import precision, show_recurrent_drop
 from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.alter.replay_weights import force_weights
-from samestep.probes.torch.alter.taming import Tamer
 from samestep.probes.torch.alter.virtual_gpus import virtual_gpus
+from samestep.probes.torch.generator_state import GeneratorStates
 from samestep.probes.torch.observe.backward import BackwardPasses
 from samestep.probes.torch.observe.calls import Calls
 from samestep.probes.torch.observe.collectives import Collectives
@@ -82,10 +83,10 @@ def _observe(session: Session, devices: Devices) -> None:
     generators = Generators()
     replay = Replay(session, generators) if session.replaying else None
     feed_draw: Feed | None = replay.draw if replay else None
-    tamer = None
+    fixed = None
     if session.plan.fixed_randomness:
-        tamer = Tamer(session, generators, feed_draw)
-        feed_draw = tamer.draw
+        fixed = FixedRandomness(session, generators, feed_draw)
+        feed_draw = fixed.draw
 
     engines = LiveEngines()
     pacer = Pacer(session)
@@ -97,13 +98,12 @@ def _observe(session: Session, devices: Devices) -> None:
     gradients = Gradients(session, models)
     draws = Draws(session, engines, feed_draw)
     collectives = Collectives(session, models, gradients, path)
-    loaders = Loaders(session, pacer, generators, RecordedBatches(session, replay).feed if replay else None)
-    loaders.with_batch.append(cuts.fetched)
+    generator_states = GeneratorStates(session, replay.settle if replay else None)
 
-    after_snapshot: list[Callable[[str, Moment], None]] = [gradients.follow]
+    after_recording: list[Callable[[str, Moment], None]] = [gradients.follow]
     if replay:
-        after_snapshot.append(partial(force_weights, session, models))
-    states = States(session, models, after_snapshot)
+        after_recording.append(partial(force_weights, session, models))
+    states = States(session, models, after_recording)
 
     before_backward: list[Callable[[], None]] = [
         states.before_backward,
@@ -111,22 +111,25 @@ def _observe(session: Session, devices: Devices) -> None:
         partial(path.add, "backward"),
     ]
     after_creation: list[Callable[[], None]] = []
-    on_entering: list[Callable[[torch.nn.Module], None]] = []
+    after_fetch: list[Callable[[Pass], None]] = [generator_states.step_has_its_data]
+    on_entering: list[Callable[[torch.nn.Module], None]] = [generator_states.step_has_its_data]
     if not devices.virtual:
         on_entering.append(partial(show_recurrent_dropout, session))
-    if tamer:
-        loaders.after_fetch.append(tamer.reseed)
+    if fixed:
+        after_fetch.append(fixed.reseed)
     if replay:
-        loaders.after_fetch.append(replay.settle)
+        after_fetch.append(replay.settle)
         after_creation.append(replay.settle)
         before_backward.append(replay.before_backward)
     if session.is_reference:
         widener = Widener(session, models)
         patch.apply(widener.patches())
-        loaders.after_fetch.append(widener.at_fetch)
+        after_fetch.append(widener.at_fetch)
         after_creation.append(widener.at_optimizer)
         on_entering.append(partial(match_names, session, models, states, engines))
 
+    feed_batches = RecordedBatches(session, replay).feed if replay else None
+    loaders = Loaders(session, pacer, generators, feed_batches, after_fetch, cuts.fetched)
     backward_passes = BackwardPasses(session, gradients, tracer, before_backward)
     steps = Steps(session, engines, models, states, gradients, pacer, after_creation)
     feed_input = replay.input if replay else None

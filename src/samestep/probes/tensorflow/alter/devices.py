@@ -11,7 +11,7 @@ import tensorflow as tf
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
-from samestep.probes.sites import PROBES
+from samestep.probes.sites import OUR_FRAMES
 from samestep.probes.tensorflow import compat
 
 SPARE_CPUS = 16  # a script may name more devices than the plan does
@@ -62,7 +62,7 @@ class Devices:
     def _user_asks(self) -> bool:
         frame = sys._getframe(1)
         while frame.f_back and (
-            frame.f_code.co_filename.startswith(PROBES) or frame.f_code.co_filename.endswith(FORWARDING)
+            frame.f_code.co_filename.startswith(OUR_FRAMES) or frame.f_code.co_filename.endswith(FORWARDING)
         ):
             frame = frame.f_back
         return not self._session.muted and self._session.sites.user_file(frame.f_code.co_filename) is not None

@@ -30,7 +30,7 @@ class Replay:
 
     def weights(self, rank: int, name: str, moment: Moment, shape: Any) -> np.ndarray | None:
         session = self._session
-        recorded = session.source_of(rank).snapshot(session.step).weights(MODEL, moment)  # type: ignore[arg-type]
+        recorded = session.source_of(rank).snapshot(session.step).weights(MODEL, moment)
         value = recorded[0].get(name) if recorded else None
         if value is None or not shape.is_compatible_with(value.blob.shape):
             return None  # the analysis sees both shapes, and will not call this the same

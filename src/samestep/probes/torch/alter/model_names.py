@@ -15,7 +15,7 @@ from samestep.recording.events import Update
 
 
 def match_names(session: Session, models: Models, states: States, engines: LiveEngines, module: nn.Module) -> None:
-    if session.step != session.plan.from_step or not torch.is_grad_enabled() or not _is_trained(module, engines):
+    if session.step != session.first_observed_step or not torch.is_grad_enabled() or not _is_trained(module, engines):
         return
     model = models.entry(module).model
     trained = {names.model_of(name) for update in session.source.ranks[0].of(Update) for name in update.gradients}

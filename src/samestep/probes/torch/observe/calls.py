@@ -112,7 +112,7 @@ class Calls(TorchFunctionMode):
         for react in self._on_entering:
             react(module)
         for model in (entry.model, LOOSE):
-            self._states.snapshot(model, "train" if training else "eval")
+            self._states.record(model, "train" if training else "eval")
         if not training:
             return arguments
         return map_batch(lambda path, tensor: self._input(f"{entry.key}|{path}", tensor, True), arguments)

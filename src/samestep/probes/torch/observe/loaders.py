@@ -3,7 +3,7 @@
 import itertools
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator, Sized
+from collections.abc import Callable, Iterator, Sequence, Sized
 from functools import cache, partial
 from typing import Any
 
@@ -37,7 +37,15 @@ Feed = Callable[[DataLoader, str], Iterator[CapturedBatch] | None]
 
 
 class Loaders:
-    def __init__(self, session: Session, pacer: Pacer, generators: Generators, feed: Feed | None) -> None:
+    def __init__(
+        self,
+        session: Session,
+        pacer: Pacer,
+        generators: Generators,
+        feed: Feed | None,
+        after_fetch: Sequence[Callable[[Pass], None]],
+        with_batch: Callable[[Pass, Any], None],
+    ) -> None:
         self._session = session
         self._pacer = pacer
         self._generators = generators
@@ -47,8 +55,8 @@ class Loaders:
         self._ordinals: Counter[Any] = Counter()
         self._made_at: dict[int, Site | None] = {}  # samplers and datasets
         self._datasets: list[tuple[Any, list[Pass]]] = []
-        self.after_fetch: list[Callable[[Pass], None]] = []
-        self.with_batch: list[Callable[[Pass, Any], None]] = []
+        self._after_fetch = after_fetch
+        self._with_batch = with_batch
         if session.plan.mode != "rerun":
             session.at_finish.append(self._take_censuses)
 
@@ -249,10 +257,9 @@ class Loaders:
         stored = session.store.put(captured.pickled) if captured.pickled and self._is_replayed(current) else None
         session.emit(Fetch(session.step, current.key, captured.digests, stored))
         self._pacer.fetched(current)
-        for react in self.after_fetch:
+        for react in self._after_fetch:
             react(current)
-        for take in self.with_batch:
-            take(current, captured.batch)
+        self._with_batch(current, captured.batch)
         return captured.batch
 
     def _is_endless_evaluation(self, current: Pass) -> bool:

@@ -17,7 +17,7 @@ OVERWRITES = {"copy_", "fill_", "zero_"}
 
 class States:
     def __init__(
-        self, session: Session, models: Models, after_snapshot: Sequence[Callable[[str, Moment], None]]
+        self, session: Session, models: Models, after_recording: Sequence[Callable[[str, Moment], None]]
     ) -> None:
         self._session = session
         self._models = models
@@ -31,7 +31,7 @@ class States:
         self._latest: dict[str, tuple[str, np.ndarray]] = {}
         self._budgeted: set[str] = set()
         self._taken: dict[tuple[str, Moment], None] = {}
-        self._after_snapshot = after_snapshot
+        self._after_recording = after_recording
         per_step = self._taken, self._read, self._overwritten, self._addresses, self._first_weights, self._outdated
         session.at_step_end += [found.clear for found in per_step]
         torch.nn.modules.module.register_module_buffer_registration_hook(self._buffer_assigned)
@@ -71,7 +71,7 @@ class States:
     def used_models(self) -> list[str]:
         return [model for model, _ in self._taken]
 
-    def snapshot(self, model: str, moment: Moment) -> None:
+    def record(self, model: str, moment: Moment) -> None:
         """Once for each model and moment of a step."""
         if model in self._outdated and moment != "updated":
             self._retake(model)
@@ -119,7 +119,7 @@ class States:
             if model not in self._updated:
                 self._first_weights.update({addresses[name]: model for name, _, kind in tensors if kind == "parameter"})
         session.emit(State(session.step, moment, model, values, session.sites.here(), tuple(unread)))
-        for react in self._after_snapshot:
+        for react in self._after_recording:
             react(model, moment)
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:

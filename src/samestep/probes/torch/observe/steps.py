@@ -9,6 +9,7 @@ import torch
 
 from samestep.engines.lifecycle import LiveEngines
 from samestep.engines.protocol import Engine, Listener
+from samestep.probes.optimizer_state import OptimizerStates
 from samestep.probes.pacing import Pacer
 from samestep.probes.session import Session
 from samestep.probes.step_end import StepEnd
@@ -40,6 +41,7 @@ class Steps(Listener):
         self._gradients = gradients
         self._after_creation = after_creation
         self._step_end = StepEnd(session, pacer, lambda _, event: session.emit(event))
+        self._optimizer_states = OptimizerStates(session, _slot, session.emit)
         self._labels: dict[int, str] = {}
         self._update: Update | None = None  # written down only once the step has finished
 
@@ -69,6 +71,7 @@ class Steps(Listener):
     def gradients_ready(self, engine: Engine) -> None:
         if self._session.observing:
             with compat.unobserved():
+                self._optimizer_states.before_update(engine)
                 self._update = self._describe(engine)
 
     def update_fails(self, engine: Engine) -> None:
@@ -96,7 +99,7 @@ class Steps(Listener):
     def _record_state(self, engine: Engine) -> None:
         trained = map(names.model_of, engine.weights())
         for model in dict.fromkeys([*self._states.used_models(), *trained]):
-            self._states.snapshot(model, "updated")
+            self._states.record(model, "updated")
 
     def _label(self, engine: Engine) -> str:
         optimizer = engine.optimizer
@@ -119,7 +122,7 @@ class Steps(Listener):
             parts=gradients.take_parts(weights),
             copies=gradients.take_parts(copies),
             stale=tuple(name for name in [*weights, *copies] if name in gradients.stale),
-            optimizer_state=_state_digests(engine),
+            optimizer_state={} if session.replaying else _state_digests(engine),
             clip_site=gradients.clip_site,
             edits=tuple(gradients.edits),
             clear_site=gradients.clear_site,
@@ -152,6 +155,11 @@ def _gradient(gradient: torch.Tensor, divisor: float) -> Value:
     with np.errstate(all="ignore"):
         sketch = sketch_of(gradient, array) / np.float32(divisor)
     return Value(blob, sketch, "gradient", piece=piece_of(gradient))
+
+
+def _slot(tensor: torch.Tensor) -> tuple[Value, np.ndarray]:
+    blob, array = blob_of(tensor)
+    return Value(blob, sketch_of(tensor, array), "slot", piece=piece_of(tensor)), array
 
 
 def _state_digests(engine: Engine) -> dict[str, str]:

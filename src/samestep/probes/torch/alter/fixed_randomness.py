@@ -1,4 +1,4 @@
-"""Makes chance that cannot be replayed the same on every rank and in the reference."""
+"""Makes randomness that cannot be replayed the same on every rank and in the reference."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from samestep.probes.torch.observe.draws import Feed, Kind
 from samestep.recording.events import Match
 
 
-class Tamer:
+class FixedRandomness:
     def __init__(self, session: Session, generators: Generators, then: Feed | None) -> None:
         self._session = session
         self._generators = generators
