@@ -37,7 +37,7 @@ def test_a_script_with_no_loader_starts_from_a_snapshot_too(check):
     loss = STANDARDISED.replace(".detach()", "")
     report = check(script(**no_loader("torch.randint(96, (8,))"), before=OWN_SEED, loss=loss), from_step=9, keep=True)
     assert causes(report) == [("batch-statistics", 9, False)]
-    assert [steps_run(rank) for mode, rank in replays(report) if mode == "rerun"] == [[9], [9]]
+    assert [steps_run(rank) for mode, rank in replays(report) if mode == "rerun"] == [[9], [9], [9]]
 
 
 def test_a_what_if_starts_from_the_snapshot_once_that_has_reproduced_the_run(check):

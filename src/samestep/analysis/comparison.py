@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
+from functools import cached_property
 
 from samestep.analysis import gradients, replicas
 from samestep.analysis.gradients import Gap
@@ -36,7 +37,8 @@ class Comparison:
         lasting = [guess for guess in made if guess.kind in REWRITES and guess.step < step]
         return lasting + [guess for guess in made if guess.step == step]
 
-    def steps_before(self, end: float) -> list[Gap]:
+    @cached_property
+    def steps(self) -> list[Gap]:
         """Every step that both sides finished with a finite gradient."""
         one = self.one
         if one is None:
@@ -45,7 +47,7 @@ class Comparison:
         found = []
         for step in replicas.steps(self.candidate):
             updates, expected = gradients.updates(self.candidate, step), one.last(Update, step)
-            if step >= end or expected is None or any(update.skipped for update in updates):
+            if expected is None or any(update.skipped for update in updates):
                 continue
             if all(gradients.is_finite(gradients.own_gradient(update)) for update in [*updates, expected]):
                 tolerance = gradients.measure_tolerance(one, nudged, self.candidate, step)

@@ -137,7 +137,7 @@ class Evidence:
     @cached_property
     def compared(self) -> list[Gap]:
         """Every step that can be compared with one device."""
-        return self.comparison.steps_before(self.agreement.sound_until)
+        return [gap for gap in self.comparison.steps if gap.step < self.agreement.sound_until]
 
     def at_step(self, step: int) -> Gap | None:
         return next((gap for gap in self.compared if gap.step == step), None)

@@ -1,8 +1,11 @@
 """Writes a gradient as a weighted sum of what single backward passes contributed."""
 
+import functools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -10,6 +13,7 @@ from samestep.analysis.gradients import Gap, combine, computed, only, relative, 
 from samestep.recording.events import Sketches, Update
 from samestep.recording.names import in_first_model, model_of
 
+T = TypeVar("T")
 MIN_VALUES_PER_UNKNOWN = 2  # with fewer, any target can be fitted
 SINGULAR = 1e-6  # terms that are parallel to within float32's rounding count as one
 UNEVEN = 3e-4  # a few times what rounding does to a fitted weight
@@ -73,11 +77,25 @@ def least_squares(target: Sketches, terms: list[Sketches], names: list[str]) -> 
     return Fit(weights, {name: fitted.get(name, np.zeros(size)) for name, size in sizes.items()})
 
 
+def _once_for_each_gap(fit: Callable[[Gap], T]) -> Callable[[Gap], T]:
+    """Several rules try the same fit, and do so again after each experiment."""
+    known: WeakKeyDictionary[Gap, T] = WeakKeyDictionary()
+
+    @functools.wraps(fit)
+    def remembered(gap: Gap) -> T:
+        if gap not in known:
+            known[gap] = fit(gap)
+        return known[gap]
+
+    return remembered
+
+
 def _explains(gap: Gap, fitted: Sketches) -> bool:
     expected, observed = only(gap.expected, fitted), only(gap.observed, fitted)
     return gap.closed_by(fitted) and relative(fitted, expected) <= LEFT_OVER * relative(observed, expected)
 
 
+@_once_for_each_gap
 def common_factor(gap: Gap) -> Factor | None:
     """The number that the ranks' gradient is too large by, if that alone explains the gap."""
     found = least_squares(gap.expected, [gap.observed], gap.names)
@@ -86,6 +104,7 @@ def common_factor(gap: Gap) -> Factor | None:
     return Factor(1 / float(found.weights[0]), found.total)
 
 
+@_once_for_each_gap
 def factor_beside_a_term(gap: Gap) -> Factor | None:
     """The same, where both runs add one term to what their backward passes gave, as weight decay by hand does."""
     surplus = combine([(1, gap.observed), (-1, gap.expected)])
@@ -112,6 +131,7 @@ class Weighting:
         return {part.shard for part in self.parts}
 
 
+@_once_for_each_gap
 def reweigh(gap: Gap) -> Weighting | None:
     """The weights that would close the gap, if any do."""
     everything = parts_of(gap.ranks)

@@ -181,7 +181,7 @@ def measure_tolerance(reference: Process, nudged: Sequence[Process], ranks: Reco
     return Tolerance(max(update.epsilon for update in [expected, *updates(ranks, step)]), measured)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Gap:
     """The ranks' gradient beside the reference's, at one step."""
 

@@ -1,25 +1,29 @@
 """Measures how far rounding moves the reference's own gradient, which widens the tolerance."""
 
+import math
 from dataclasses import replace
 
 from samestep.analysis import gradients
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
+from samestep.recording.events import Backward
 from samestep.recording.plan import Changes
+from samestep.recording.reader import Process
 
 DOUBTFUL = 10  # a gap within this many tolerances may be rounding, whatever seems to explain it
+SAME_LOSS = 1e-6  # about ten float32 roundings
 SEEDS = (1, 2)
 
 
 def _before_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, bool]:
-    """Says whether it was put off. A large gap is traced first, since a cause that closes it saves these runs."""
+    """Says whether it was put off. A plain fault is traced first, since a cause that closes it saves these runs."""
     explanations = lab.explanations(evidence)
     explained_steps = {finding.step for finding in explanations.findings}
     # A fit can explain rounding too, so a cause that closes only a marginal gap waits for this measurement.
     if any(_is_marginal(gap) for gap in evidence.gaps if gap.step in explained_steps):
         return _measure(evidence, lab), False
-    if all(gap.size > gradients.LARGEST_ROUNDING for gap in explanations.open_gaps):
+    if all(_is_more_than_rounding(evidence, gap) for gap in explanations.open_gaps[:1]):
         return evidence, bool(explanations.open_gaps)
     return _measure(evidence, lab), False
 
@@ -38,6 +42,21 @@ def _measure(evidence: Evidence, lab: Lab) -> Evidence:
         if len(open_gaps) != 1 or not _is_marginal(open_gaps[0]):
             break
     return evidence
+
+
+def _is_more_than_rounding(evidence: Evidence, gap: Gap) -> bool:
+    """A ReLU that flips moves the gradient, but leaves the loss as it is."""
+    if gap.size > gradients.LARGEST_ROUNDING:
+        return True
+    comparison = evidence.comparison
+    total = sum(_loss(rank, gap.step) for rank in comparison.candidate.ranks)
+    alone = _loss(comparison.baseline.ranks[0], gap.step)
+    same_loss = any(math.isclose(total, count * alone, rel_tol=SAME_LOSS) for count in (1, evidence.world_size))
+    return not same_loss and not _is_marginal(gap)
+
+
+def _loss(process: Process, step: int) -> float:
+    return sum(event.loss or 0 for event in process.of(Backward, step))
 
 
 def _is_marginal(gap: Gap) -> bool:

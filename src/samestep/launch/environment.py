@@ -12,6 +12,7 @@ FORCED_ENVIRONMENT = {
     "PYTHONUNBUFFERED": "1",
     "PYTORCH_JIT": "0",
     "TORCH_COMPILE_DISABLE": "1",
+    "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, so a large tensor costs far fewer page faults
     "NVIDIA_TF32_OVERRIDE": "0",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "NCCL_SOCKET_IFNAME": "lo",

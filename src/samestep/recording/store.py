@@ -8,6 +8,8 @@ import xxhash
 
 from samestep.recording.events import Blob
 
+MAPPED_BYTES = 1 << 20  # a larger tensor is mapped, which saves a copy. Each mapping holds a file open
+
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
@@ -46,4 +48,7 @@ class Store:
 
     def get(self, blob: Blob) -> np.ndarray:
         dtype = np.uint16 if blob.dtype == "bfloat16" else np.dtype(blob.dtype)
-        return np.fromfile(self.folder / blob.digest, dtype).reshape(blob.shape)
+        path = self.folder / blob.digest
+        if path.stat().st_size < MAPPED_BYTES:
+            return np.fromfile(path, dtype).reshape(blob.shape)
+        return np.asarray(np.memmap(path, dtype, mode="c")).reshape(blob.shape)  # writes to it stay in this process

@@ -41,7 +41,7 @@ from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
-from samestep.recording.events import Moment
+from samestep.recording.events import State
 
 
 def install(session: Session) -> None:
@@ -100,7 +100,7 @@ def _observe(session: Session, devices: Devices) -> None:
     collectives = Collectives(session, models, gradients, path)
     generator_states = GeneratorStates(session, replay.settle if replay else None)
 
-    after_recording: list[Callable[[str, Moment], None]] = [gradients.follow]
+    after_recording: list[Callable[[State], None]] = [gradients.follow]
     if replay:
         after_recording.append(partial(force_weights, session, models))
     states = States(session, models, after_recording)

@@ -15,7 +15,7 @@ from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.tensors import sketch_of
-from samestep.recording.events import FLOAT32_EPSILON, Site, Sketches
+from samestep.recording.events import FLOAT32_EPSILON, Site, Sketches, State
 
 MAX_PARTS = 16  # later backward passes of a step are added to the last part
 
@@ -52,8 +52,8 @@ class Gradients:
             *(Patch("torch.nn.utils", name, self._clip) for name in clippers),
         ]
 
-    def follow(self, model: str, _moment: str) -> None:
-        for _, tensor, kind in self._models.tensors(model):
+    def follow(self, state: State) -> None:
+        for _, tensor, kind in self._models.tensors(state.model):
             if kind == "parameter" and compat.local(tensor) is tensor:
                 self._hook(self._models.name(tensor), tensor)
 

@@ -16,9 +16,7 @@ OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 class States:
-    def __init__(
-        self, session: Session, models: Models, after_recording: Sequence[Callable[[str, Moment], None]]
-    ) -> None:
+    def __init__(self, session: Session, models: Models, after_recording: Sequence[Callable[[State], None]]) -> None:
         self._session = session
         self._models = models
         self._written: dict[int, tuple[Site | None, bool]] = {}
@@ -118,9 +116,10 @@ class States:
             self._addresses.update(addresses)
             if model not in self._updated:
                 self._first_weights.update({addresses[name]: model for name, _, kind in tensors if kind == "parameter"})
-        session.emit(State(session.step, moment, model, values, session.sites.here(), tuple(unread)))
+        state = State(session.step, moment, model, values, session.sites.here(), tuple(unread))
+        session.emit(state)
         for react in self._after_recording:
-            react(model, moment)
+            react(state)
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:
         if not compat.is_row_sharded_only(tensor):
