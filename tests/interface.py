@@ -37,7 +37,7 @@ def members(name):
     if not inspect.isclass(value):
         return []
     fields = [field.name for field in dataclasses.fields(value)] if dataclasses.is_dataclass(value) else []
-    return sorted({member for member in (*vars(value), *fields) if not member.startswith("_")})
+    return sorted({member for member in (*dir(value), *fields) if not member.startswith("_")})
 
 
 def options(command):

@@ -335,7 +335,7 @@ def test_a_new_rule_is_one_file_and_needs_a_page(monkeypatch, workspace):
     def add_rule(module, cause):
         source = (
             "from samestep import causes\nfrom samestep.logs.rule import LogRule\n"
-            f"RULE = LogRule(causes.named({cause!r}), 'the order', lambda logs: [], precedence=0)\n"
+            f"RULE = LogRule(causes.named({cause!r}), 'the order', lambda logs: [], priority=0)\n"
         )
         write(f"{module}/{module}.py", source)
         monkeypatch.setattr(rules, "__path__", [*rules.__path__, str(workspace / module)])

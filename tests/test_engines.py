@@ -18,8 +18,8 @@ from samestep.engines.protocol import Listener
 
 PAGE = Path(__file__).parent.parent / "docs" / "adding-an-engine.md"
 TORCHRUN = ["torchrun", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
-HEAVY_BALL = {
-    "optimizer": "import heavyball\nupdater = heavyball.Updater(net.parameters(), 0.1)",
+TINY_UPDATE = {
+    "optimizer": "import tinyupdate\nupdater = tinyupdate.Updater(net.parameters(), 0.1)",
     "backward": "net.zero_grad()\nloss.backward()",
     "step": "updater.apply()",
 }
@@ -44,13 +44,13 @@ def with_example(tmp_path, monkeypatch, cli):
 
 
 def test_a_new_engine_finds_a_sound_script_the_same(with_example):
-    report = with_example(script(**HEAVY_BALL), "check", "--device", "cpu", "--steps", "3")
+    report = with_example(script(**TINY_UPDATE), "check", "--device", "cpu", "--steps", "3")
     assert (report["verdict"], report["findings"]) == ("same", [])
     assert report["steps_compared"] >= 3
 
 
 def test_a_new_engine_finds_a_fault_at_its_line(with_example):
-    text = script(**HEAVY_BALL, loss="loss = F.cross_entropy(net(x), y)")
+    text = script(**TINY_UPDATE, loss="loss = F.cross_entropy(net(x), y)")
     report = with_example(text, "check", "--device", "cpu", "--steps", "3")
     [finding] = report["findings"]
     assert (report["verdict"], finding["cause"]) == ("different", "gradient-not-synced")
@@ -58,7 +58,7 @@ def test_a_new_engine_finds_a_fault_at_its_line(with_example):
 
 
 def test_a_new_engine_is_watched(with_example):
-    text = script(**HEAVY_BALL, epoch_end="updater.rate /= 1 + rank")
+    text = script(**TINY_UPDATE, epoch_end="updater.rate /= 1 + rank")
     report = with_example(text, "watch", *TORCHRUN, "--nproc-per-node=2")
     [finding] = report["findings"]
     assert (report["steps_compared"], finding["cause"], finding["step"]) == (18, "hyperparameter-differs", 7)

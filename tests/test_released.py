@@ -11,6 +11,7 @@ import interface
 import pytest
 
 import samestep
+from samestep.recording import events
 from samestep.render.json import as_json, from_json
 
 DATA = Path(__file__).parent / "data"
@@ -85,3 +86,10 @@ def test_a_command_keeps_its_options_and_their_choices(command):
 
     old, new = choices(RELEASED[f"samestep {command}"]["options"]), choices(interface.options(command))
     assert [flag for flag in old if not old[flag] <= new.get(flag, set())] == []
+
+
+def test_a_site_is_still_a_pair():
+    site = events.Site("train.py", 3, events.LibraryLine("accelerate 1.0", "accelerator.py", 9))
+    file, line = site
+    assert site == (file, line) == ("train.py", 3)
+    assert site != events.Site("train.py", 3)

@@ -93,3 +93,24 @@ def test_renaming_the_variables_changes_no_verdict_cause_or_line(check, name):
 def test_the_renaming_leaves_no_telling_name():
     _, after = renamed(SCRIPTS["a batch size as the divisor"][1])
     assert "batch_size =" not in after and "world =" not in after and "/ v" in after
+
+
+def test_only_the_argument_that_gives_the_size_is_taken_for_it(check):
+    loader = """
+        def make_loader(width):
+            return DataLoader(dataset, batch_size=8, sampler=sampler)
+        width = 8
+        sampler = DistributedSampler(dataset)
+        loader = make_loader(width)
+    """
+    report = check(script(loader=loader, loss='loss = F.cross_entropy(model(x), y, reduction="sum") / width'), steps=3)
+    assert not any("width" in entry for entry in report.altered)
+
+
+def test_only_the_argument_that_counts_the_workers_is_taken_for_the_world_size(check):
+    text = (
+        dedent(SPAWNED).replace("world_size):", "world_size, epochs):").replace("(WORLD_SIZE,)", "(WORLD_SIZE, epochs)")
+    )
+    report = check(text.replace("WORLD_SIZE = 2", "WORLD_SIZE = epochs = 2"), "python train.py", steps=3)
+    assert report.verdict == "same"
+    assert not any("epochs" in entry for entry in report.altered)

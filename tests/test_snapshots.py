@@ -50,6 +50,14 @@ def test_a_what_if_starts_from_the_snapshot_once_that_has_reproduced_the_run(che
     assert [steps_run(rank)[0] for _, rank in replays(report)] == [30, 30]
 
 
+def test_a_reference_with_a_rate_of_its_own_is_never_replaced_by_one_from_a_snapshot(check):
+    net = "net = nn.Sequential(nn.Linear(10, 16), nn.BatchNorm1d(16), nn.Linear(16, 4))"
+    text = script(**shuffled_shard(960), net=net, optimizer=ADAM.replace("0.01", "0.01 * world"))
+    report = check(text, from_step=30, steps=3, keep=True, allow=["batch-statistics"])
+    assert report.verdict == "same"
+    assert [steps_run(rank)[0] for _, rank in replays(report)] == [30, 1]
+
+
 def test_a_step_that_follows_the_scripts_own_counter_is_walked_to(check):
     loss = "out = model(x)\nloss = F.cross_entropy(out - out.detach().mean(0) * (epoch == 1), y)"
     report = check(script(loss=loss), keep=True)

@@ -12,7 +12,7 @@ Verdict = Literal["same", "different", "inconclusive"]
 EXIT_CODES: dict[Verdict, int] = {"same": 0, "different": 1, "inconclusive": 3}
 MAX_LOCATIONS = 3
 MAX_LIBRARY_LOCATIONS = 2
-Place = tuple[Site | None, str]  # a line that a finding may point at, and what to say of it
+Candidate = tuple[Site | None, str]  # a line that a finding may point at, and what to say of it
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Finding:
     variant: str = ""  # which form of the cause this is, where its forms need different fixes
 
 
-def at(*candidates: Place) -> tuple[Location, ...]:
+def at(*candidates: Candidate) -> tuple[Location, ...]:
     """The first few distinct lines among (site, label) pairs, best first, and the lines of libraries behind them."""
     own: dict[tuple[str, int], Location] = {}
     libraries: dict[tuple[str, int], Location] = {}
@@ -64,11 +64,11 @@ def at(*candidates: Place) -> tuple[Location, ...]:
             libraries.setdefault(inner[1:], Location(inner.file, inner.line, label, package=inner.package))
             label = f"calls {inner.package.split()[0]}"
         if site.file:
-            own.setdefault(site[:2], Location(site.file, site.line, label))
+            own.setdefault((site.file, site.line), Location(site.file, site.line, label))
     return (*list(own.values())[:MAX_LOCATIONS], *libraries.values())
 
 
-def unlabelled(sites: Iterable[Site | None]) -> list[Place]:
+def unlabelled(sites: Iterable[Site | None]) -> list[Candidate]:
     return [(site, "") for site in sites]
 
 

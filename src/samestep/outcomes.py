@@ -12,6 +12,10 @@ class Passed:
     """The rule looked, and found `topic` in order. With no topic, there is nothing to list."""
 
     topic: str = ""
+    detail: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.topic} ({self.detail})" if self.detail else self.topic
 
 
 @dataclass(frozen=True)
@@ -50,8 +54,8 @@ class Outcome:
         return [result for result in self.results if isinstance(result, Skipped)]
 
     @property
-    def passed(self) -> list[str]:
-        return [result.topic for result in self.results if isinstance(result, Passed) and result.topic]
+    def passed(self) -> list[Passed]:
+        return [result for result in self.results if isinstance(result, Passed) and result.topic]
 
     @property
     def failed(self) -> bool:
@@ -68,10 +72,10 @@ class Outcome:
 
 def in_order(outcomes: Sequence[Outcome]) -> tuple[str, ...]:
     """Several rules may share a topic. It is in order only if none of those failed, and none skipped it."""
-    passed = dict.fromkeys(topic for outcome in outcomes for topic in outcome.passed)
+    passed = dict.fromkeys(entry for outcome in outcomes for entry in outcome.passed)
     spoiled = {outcome.topic for outcome in outcomes if outcome.failed}
     spoiled |= {skipped.topic for outcome in outcomes for skipped in outcome.skipped}
-    return tuple(topic for topic in passed if topic not in spoiled)
+    return tuple(str(entry) for entry in passed if entry.topic not in spoiled)
 
 
 def not_checked(outcomes: Sequence[Outcome]) -> tuple[str, ...]:

@@ -19,6 +19,13 @@ def for_finding(evidence: Evidence, finding: Finding) -> Fix | None:
     return None
 
 
+def _in_place_of(evidence: Evidence, site: Site | None, *new: str) -> Fix | None:
+    """The new lines are indented like the old one."""
+    old = evidence.code.line(site)
+    indent = old[: len(old) - len(old.lstrip())]
+    return Fix(site.file, site.line, old, tuple(indent + line for line in new)) if site and old else None
+
+
 def _assigned_call(evidence: Evidence, site: Site | None) -> tuple[ast.Assign, ast.Call] | None:
     """For a line of the form `name = call(...)`."""
     statement = evidence.code.statement(site)
@@ -37,7 +44,7 @@ def _convert_batch_norm(evidence: Evidence) -> Fix | None:
         return None
     converted = f"torch.nn.SyncBatchNorm.convert_sync_batchnorm({ast.unparse(call.args[0])})"
     call.args[0] = ast.parse(converted, mode="eval").body
-    return evidence.code.replace(wrap, ast.unparse(statement))
+    return _in_place_of(evidence, wrap, ast.unparse(statement))
 
 
 def _average_tokens(evidence: Evidence) -> Fix | None:
@@ -45,7 +52,7 @@ def _average_tokens(evidence: Evidence) -> Fix | None:
     for setting in evidence.first.of(Setting):
         line = evidence.code.line(setting.site)
         if setting.name == TOKEN_AVERAGE and switched_off in line:
-            return evidence.code.replace(setting.site, line.strip().replace(switched_off, f"{TOKEN_AVERAGE}=True"))
+            return _in_place_of(evidence, setting.site, line.strip().replace(switched_off, f"{TOKEN_AVERAGE}=True"))
     return None
 
 
@@ -63,7 +70,8 @@ def _divide_by_global_count(evidence: Evidence, finding: Finding) -> Fix | None:
     if not is_plain or not ast.unparse(call.func).endswith(".cross_entropy"):
         return None
     loss = ast.unparse(statement.targets[0])
-    return evidence.code.replace(
+    return _in_place_of(
+        evidence,
         site,
         f"num_valid = ({ast.unparse(call.args[1])} != {options.get('ignore_index', '-100')}).sum()",
         "torch.distributed.all_reduce(num_valid)",

@@ -33,7 +33,7 @@ class Agreement:
         return collectives.first_corruption(self.ranks)
 
     @cached_property
-    def skip(self) -> efforts.Skipped | None:
+    def skip(self) -> efforts.Omission | None:
         return efforts.first_skip(self.ranks)
 
     @cached_property

@@ -33,6 +33,10 @@ class Coverage:
     on_one_device: Reading | None
     global_batch: int
 
+    def is_a_remainder(self, count: int, of: int) -> bool:
+        """Whether so few samples are what padding or dropping the last batch comes to. Half a tiny dataset is not."""
+        return count < self.global_batch and count < of / 2
+
     @property
     def one_device_never_repeats(self) -> bool:
         return self.on_one_device is not None and not self.on_one_device.num_repeats

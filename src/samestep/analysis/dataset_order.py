@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from samestep.analysis.samples import Pass
+from samestep.recording.events import Census
 
 MIN_MOVED = 8  # ranks that generate their own samples may make a few alike by chance
 TWIN_MARGIN = 4  # ranks must share this many times more samples than the data's own twins would give
@@ -68,4 +69,4 @@ def _unrelated(rows: Rows, others: Rows) -> bool:
 
 def _counts_rows(one: tuple[str, ...], two: tuple[str, ...]) -> bool:
     """A dataset may hand out the index itself, which is equal whatever lies there."""
-    return one == two and one[0].startswith("#") and len(set(one)) == len(one)
+    return one == two and Census.is_integer(one[0]) and len(set(one)) == len(one)

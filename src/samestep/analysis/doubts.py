@@ -16,8 +16,8 @@ SAME_CONSTANT = 1e-5  # a float32 constant keeps about seven digits
 
 def doubt(evidence: Evidence, gap: Gap) -> str:
     """The first reason that applies, or nothing."""
-    if evidence.interrupted:
-        return "the check was interrupted before its cause was found"
+    if evidence.unfinished:
+        return "the check ended before its cause was found"
     if not evidence.controls.rewrites_hold:
         names = ", ".join(guess.subject for guess in evidence.comparison.guesses(gap.step, REWRITES))
         return f"samestep rewrote {names} for the 1-rank run, and cannot tell whether that is right"
@@ -80,7 +80,7 @@ def spoils_a_trace(evidence: Evidence, gap: Gap) -> bool:
 
 def is_untested(evidence: Evidence, gap: Gap) -> bool:
     """Whether a guess went into the reference that its control did not get to, or left in doubt."""
-    cut_short = evidence.interrupted and bool(evidence.comparison.guesses(gap.step, REWRITES))
+    cut_short = evidence.unfinished and bool(evidence.comparison.guesses(gap.step, REWRITES))
     return cut_short or not evidence.controls.rewrites_hold
 
 

@@ -18,13 +18,13 @@ class Effort:
 
 
 @dataclass(frozen=True)
-class Skipped:
+class Omission:
     step: int
     ranks: list[int]
     what: Literal["update", "batch"]
 
 
-def first_skip(recording: Recording) -> Skipped | None:
+def first_skip(recording: Recording) -> Omission | None:
     """The first step at which some ranks let an update or a batch go by."""
     by_rank = [_by_step(rank) for rank in recording.ranks]
     if len(by_rank) < 2:
@@ -32,9 +32,9 @@ def first_skip(recording: Recording) -> Skipped | None:
     for step in sorted(set.intersection(*map(set, by_rank))):
         efforts = [by_step[step] for by_step in by_rank]
         if ranks := _missed_an_update(efforts):
-            return Skipped(step, ranks, "update")
+            return Omission(step, ranks, "update")
         if ranks := _dropped_a_batch(efforts):
-            return Skipped(step, ranks, "batch")
+            return Omission(step, ranks, "batch")
     return None
 
 

@@ -46,7 +46,7 @@ class Evidence:
     controls: Controls = field(default_factory=Controls)
     divergence: Divergence | None = None
     results: Mapping[Hashable, object] = field(default_factory=dict)  # by experiment
-    interrupted: bool = False
+    unfinished: bool = False  # the check ended before its experiments did
     stalled: bool = False  # the ranks were given time, and stayed where they were
     code: UserCode = field(default_factory=UserCode)
 

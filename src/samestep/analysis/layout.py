@@ -8,7 +8,7 @@ import numpy as np
 
 from samestep.recording.events import Blob, Sketches, Update, Value
 
-Place = tuple[tuple[int, ...], tuple[int, ...]] | None  # a piece's start and shape, or None for the whole tensor
+Region = tuple[tuple[int, ...], tuple[int, ...]] | None  # a piece's start and shape, or None for the whole tensor
 
 
 class Layout:
@@ -28,11 +28,11 @@ class Layout:
 
     def copies(self, name: str) -> list[list[int]]:
         """For each distinct place in a tensor, the ranks that hold it, or should."""
-        by_place: dict[Place, list[int]] = defaultdict(list)
+        by_place: dict[Region, list[int]] = defaultdict(list)
         is_split = self.is_split(name)
         for rank, values in enumerate(self._by_rank):
             if name in values:
-                by_place[_place(values[name])].append(rank)
+                by_place[_region(values[name])].append(rank)
             elif not is_split:
                 by_place[None].append(rank)
         return list(by_place.values())
@@ -71,8 +71,8 @@ class Layout:
 
     def _distinct(self, name: str) -> list[Value]:
         held = (values[name] for values in reversed(self._by_rank) if name in values)
-        return list({_place(value): value for value in held}.values())
+        return list({_region(value): value for value in held}.values())
 
 
-def _place(value: Value) -> Place:
+def _region(value: Value) -> Region:
     return (value.piece.start, value.blob.shape) if value.piece else None

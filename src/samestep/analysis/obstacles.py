@@ -7,6 +7,7 @@ from samestep.recording import names
 from samestep.recording.events import Backward, Input, Update
 from samestep.recording.reader import Process, Recording
 
+MIN_SHARE_REPLAYED = 0.5  # a script that counts samples ends sooner on one rank. The rest is listed as not checked
 NUM_STEPS_MATCHED = 2  # two optimizers may take turns
 
 
@@ -86,7 +87,7 @@ def _in_reference(one: Process, num_steps: int, has_single: bool) -> str:
     updates = one.of(Update)
     if not all(update.skipped or gradients.is_finite(gradients.own_gradient(update)) for update in updates):
         return "the 1-rank run's gradient is not finite where the ranks' is, so those steps could not be compared"
-    if 2 * len(updates) < num_steps:
+    if len(updates) < MIN_SHARE_REPLAYED * num_steps:
         return f"the 1-rank run ended after {len(updates)} of {num_steps} steps{try_single(has_single)}"
     return ""
 

@@ -17,7 +17,7 @@ def is_faithful(run: Recording, walked: Recording, steps: range) -> bool:
             if not (_same_losses(rank, original, step) and _same_gradients(rank, original, step)):
                 return False
             # One step is run for its gradient alone, but several may take a run's place in the comparison.
-            if len(steps) > 1 and not _agree(_untrained(rank, step), _untrained(original, step)):
+            if len(steps) > 1 and not _same_but_for_the_gradient(rank, original, step):
                 return False
     return True
 
@@ -32,6 +32,12 @@ def _same_gradients(rank: Process, original: Process, step: int) -> bool:
     if found is None or expected is None:
         return found is expected
     return all(_agree(view(found), view(expected)) for view in (gradients.computed, gradients.own_gradient))
+
+
+def _same_but_for_the_gradient(rank: Process, original: Process, step: int) -> bool:
+    """A snapshot has the ranks' settings, which one device may not have."""
+    found, expected = ([update.settings for update in run.of(Update, step)] for run in (rank, original))
+    return found == expected and _agree(_untrained(rank, step), _untrained(original, step))
 
 
 def _untrained(rank: Process, step: int) -> Sketches:

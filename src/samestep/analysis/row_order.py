@@ -42,6 +42,8 @@ def _named_alike(found: list[samples.Pass], alone: samples.Pass) -> tuple[list[S
     if alone.order and len(orders) == len(found) and one_dataset:
         return orders, alone.order.indices.tolist()
     known = [sample_digest(fields) for fields in alone.census.samples] if alone.census else []
-    indices = alone.order.indices.tolist() if alone.order else range(len(known) if alone.is_stream else 0)
+    if alone.order is None:
+        return [entry.samples for entry in found], known if alone.is_stream else []
+    indices = alone.order.indices.tolist()
     wanted = [known[index] for index in itertools.takewhile(lambda index: 0 <= index < len(known), indices)]
     return [entry.samples for entry in found], wanted

@@ -10,6 +10,7 @@ from samestep.analysis.layout import Layout
 from samestep.recording.events import FLOAT32_EPSILON, Restored, Sketches
 
 SAME_UPDATE = 2e-3  # an update is a small difference of large weights, so it keeps fewer digits than a gradient
+MIN_STEPS = 2  # Adam's first update is the gradient's signs, which rounding flips, so a fault must show again
 NEGLIGIBLE_GRADIENT = 1e-3  # below this share of the whole, Adam's update of a tensor follows rounding
 
 

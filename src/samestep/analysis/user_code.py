@@ -3,9 +3,15 @@
 import ast
 import tokenize
 from collections.abc import Callable, Iterable
+from typing import NamedTuple
 
-from samestep.findings import Fix
 from samestep.recording.events import Site
+
+
+class Parameter(NamedTuple):
+    function: str
+    name: str
+    position: int  # among the arguments that a call spells out
 
 
 def read_lines(file: str) -> list[str]:
@@ -22,6 +28,14 @@ def _holds(node: ast.AST, line: int) -> bool:
 
 def _jumps(node: ast.stmt) -> bool:
     return isinstance(node, ast.If) and isinstance(node.body[-1], (ast.Continue, ast.Break, ast.Return))
+
+
+def _is_main_guard(test: ast.expr) -> bool:
+    return isinstance(test, ast.Compare) and isinstance(test.left, ast.Name) and test.left.id == "__name__"
+
+
+def _last_name(callee: ast.expr) -> str:
+    return callee.attr if isinstance(callee, ast.Attribute) else getattr(callee, "id", "")
 
 
 def _names_in(roots: Iterable[ast.AST]) -> set[str]:
@@ -67,9 +81,19 @@ class UserCode:
     def _calls(self, site: Site | None) -> list[ast.Call]:
         return [node for node in self._holders(site) if isinstance(node, ast.Call)]
 
-    def names_passed(self, site: Site | None) -> set[str]:
-        """The variables and attributes that go into a line's calls."""
-        return _names_in(self._calls(site))
+    def names_given_as(self, site: Site | None, parameter: Parameter) -> set[str]:
+        """The variables and attributes in one argument of a line's call."""
+        arguments: list[ast.expr] = []
+        for call in self._calls(site):
+            arguments += [keyword.value for keyword in call.keywords if keyword.arg == parameter.name]
+            if _last_name(call.func) == parameter.function:
+                arguments += call.args[parameter.position : parameter.position + 1]
+        return _names_in(arguments)
+
+    def names_in_shapes(self, site: Site | None) -> set[str]:
+        """Those that give the first length of a shape, in a line's calls."""
+        nodes = [node for call in self._calls(site) for node in ast.walk(call)]
+        return _names_in(node.elts[0] for node in nodes if isinstance(node, (ast.Tuple, ast.List)) and node.elts)
 
     def names_used(self, site: Site | None) -> set[str]:
         """The variables and attributes in a line's expressions."""
@@ -81,7 +105,7 @@ class UserCode:
             return None
         lines = []
         for holder in self._holders(site):
-            if isinstance(holder, (ast.If, ast.IfExp)) and "__name__" not in ast.unparse(holder.test):
+            if isinstance(holder, (ast.If, ast.IfExp)) and not _is_main_guard(holder.test):
                 lines.append(holder.lineno)
             if isinstance(holder, (ast.For, ast.While, ast.FunctionDef)):
                 lines += [node.lineno for node in holder.body if node.lineno < site.line and _jumps(node)]
@@ -102,9 +126,3 @@ class UserCode:
                 if site and argument.arg == keyword:
                     return Site(site.file, argument.lineno)
         return None
-
-    def replace(self, site: Site | None, *new: str) -> Fix | None:
-        """A fix that puts these lines, indented like the old one, in its place."""
-        old = self.line(site)
-        indent = old[: len(old) - len(old.lstrip())]
-        return Fix(site.file, site.line, old, tuple(indent + line for line in new)) if site and old else None

@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple, get_args
 Kind = Literal["start", "op", "copy", "join", "collective"]
 
 
-class Trial(NamedTuple):
+class Attempt(NamedTuple):
     """One test."""
 
     kind: Kind
@@ -25,13 +25,13 @@ class Survey:
 @dataclass(frozen=True)
 class Trying:
     rank: int
-    trial: Trial
+    trial: Attempt
 
 
 @dataclass(frozen=True)
 class Done:
     rank: int
-    trial: Trial
+    trial: Attempt
     problems: list[str]
 
 
@@ -59,5 +59,5 @@ def encode(message: Message) -> str:
 def decode(line: str) -> Message:
     fields = json.loads(line)
     if "trial" in fields:
-        fields["trial"] = Trial(*fields["trial"])
+        fields["trial"] = Attempt(*fields["trial"])
     return _TYPES[fields.pop("type")](**fields)

@@ -7,7 +7,7 @@ from typing import TextIO
 
 import numpy as np
 
-from samestep.doctor.messages import Done, Kind, Message, Trial, Trying, encode
+from samestep.doctor.messages import Attempt, Done, Kind, Message, Trying, encode
 
 # How far an op's result may lie from the CPU's in float64, relative to its size.
 LIMITS = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
@@ -22,7 +22,7 @@ class Reporter:
         print(encode(message), file=self._output, flush=True)
 
     def attempt(self, kind: Kind, name: str, where: str, test: Callable[[], Iterable[str]]) -> None:
-        trial = Trial(kind, name, where)
+        trial = Attempt(kind, name, where)
         self.say(Trying(self.rank, trial))
         self.say(Done(self.rank, trial, list(test())))
 

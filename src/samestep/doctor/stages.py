@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TypeVar
 
-from samestep.doctor.messages import Done, Finished, Message, Trial, Trying, decode
+from samestep.doctor.messages import Attempt, Done, Finished, Message, Trying, decode
 
 M = TypeVar("M", bound=Message)
 
 START_SECONDS = 120  # for the framework to load, and for the other machines to turn up
 POLL_SECONDS = 0.05
 OUTPUT_LINES = 20
-STARTING = Trying(0, Trial("start", "starting", ""))
+STARTING = Trying(0, Attempt("start", "starting", ""))
 
 
 @dataclass(frozen=True)

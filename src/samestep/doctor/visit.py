@@ -4,7 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass
 
 from samestep.doctor.cures import Cure
-from samestep.doctor.messages import Bandwidth, Done, Kind, Survey, Trial, Trying
+from samestep.doctor.messages import Attempt, Bandwidth, Done, Kind, Survey, Trying
 from samestep.doctor.stages import Transcript
 
 TRANSPORT = ("collective", "copy", "join")  # anything else that takes too long may only be slow
@@ -57,7 +57,7 @@ class Visit:
         return next(iter(self._merged.of(Bandwidth)), None)
 
     @property
-    def failures(self) -> dict[Trial, list[Done]]:
+    def failures(self) -> dict[Attempt, list[Done]]:
         found = defaultdict(list)
         for done in self._merged.failures:
             found[done.trial].append(done)

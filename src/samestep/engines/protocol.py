@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
 
-from samestep.recording.events import Settings
+from samestep.recording.events import GroupSettings
 
 Tensor: TypeAlias = Any  # the framework's own type, which this file does not import
 # An optimizer's state for one weight, by slot. None stands for a value that is neither a tensor nor a number.
@@ -46,10 +46,10 @@ class Engine(ABC):
         """Of the weights that have any. The tensors are the optimizer's own, and change with its next update."""
 
     @abstractmethod
-    def settings(self) -> Settings:
+    def settings(self) -> GroupSettings:
         """The numbers that steer the update. The learning rate is `lr`."""
 
-    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
+    def load(self, state: Mapping[str, Slots] | None, settings: GroupSettings) -> bool:
         """Replaces the settings, and the state if one is given. Says whether all of them were loaded.
 
         Slots may be tensors or NumPy arrays.

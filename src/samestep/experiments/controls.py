@@ -6,7 +6,7 @@ from samestep.analysis import fit, gradients, samples, scales
 from samestep.analysis.comparison import JOINS, REWRITES
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps, one_step
+from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, from_the_start, one_step
 from samestep.recording.events import Chance, Draw
 from samestep.recording.plan import Changes
 
@@ -50,19 +50,22 @@ def _control_rewrites(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
         if number > MAX_NAMES_TRIED:
             return untested, None
         title = f"replaying with {', '.join(names)} left alone"
-        run = lab.run(evidence, Trial(title, "reference", Changes(leave_alone=names), compared_steps(evidence)))
+        # It may become the first reference, so it walks from the first step as that one does.
+        run = lab.run(evidence, Trial(title, "reference", Changes(leave_alone=names), from_the_start(evidence)))
         if run.timed_out:
             return untested, None
         control = run.compared_in(evidence)
-        new = control.at_step(gap.step)
+        new = control.at_step(gap.step) if run.finished else None
         if new is None:
             continue  # one device cannot take the whole batch without this rewrite
         if not gradients.differing(new.expected, gap.expected):
             harmless.update(names)
         may_divide = is_world_size or scales.is_summed(control, gap.step)
-        if not _gap_remains(gap, new, may_divide):
-            # A divisor of one term only can be right or wrong, and no run tells which.
-            return untested if may_divide else _as_first_reference(evidence, control), None
+        if _gap_remains(gap, new, may_divide):
+            continue
+        if may_divide:
+            return untested, None  # a divisor of one term only can be right or wrong, and no run tells which
+        return _as_first_reference(evidence, control), None
     return evidence, None
 
 

@@ -80,6 +80,7 @@ class TrialRun:
 class Explanations:
     findings: list[Finding]
     open_gaps: list[Gap]  # those that no cause accounts for
+    is_complete: bool = True  # if not, it ended at a cause that is not allowed
 
     @property
     def causes(self) -> set[str]:
@@ -125,6 +126,11 @@ class Experiment(Generic[T]):
 
 def compared_steps(evidence: Evidence, last: int | None = None) -> range:
     return range(evidence.compared[0].step, (last or evidence.compared[-1].step) + 1)
+
+
+def from_the_start(evidence: Evidence, last: int | None = None) -> range:
+    """For a trial that must not start from a snapshot."""
+    return range(1, compared_steps(evidence, last).stop)
 
 
 def one_step(step: int) -> range:

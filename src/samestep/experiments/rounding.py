@@ -16,20 +16,36 @@ SAME_LOSS = 1e-6  # about ten float32 roundings
 SEEDS = (1, 2)
 
 
-def _before_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, bool]:
-    """Says whether it was put off. A plain fault is traced first, since a cause that closes it saves these runs."""
+class Postponed:
+    """The result of a measurement that waits for the trace, since a cause that closes the gap saves its runs."""
+
+
+def _before_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, Postponed | None]:
     explanations = lab.explanations(evidence)
     explained_steps = {finding.step for finding in explanations.findings}
     # A fit can explain rounding too, so a cause that closes only a marginal gap waits for this measurement.
     if any(_is_marginal(gap) for gap in evidence.gaps if gap.step in explained_steps):
-        return _measure(evidence, lab), False
-    if all(_is_more_than_rounding(evidence, gap) for gap in explanations.open_gaps[:1]):
-        return evidence, bool(explanations.open_gaps)
-    return _measure(evidence, lab), False
+        return _measure(evidence, lab), None
+    if not explanations.open_gaps:
+        return evidence, None
+    if _is_more_than_rounding(evidence, explanations.open_gaps[0]):
+        return evidence, Postponed()
+    return _measure(evidence, lab), None
+
+
+def _is_postponed(evidence: Evidence) -> bool:
+    return MEASURE_ROUNDING.result(evidence) is not None and not evidence.comparison.nudged
 
 
 def _after_the_trace(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
-    return evidence if lab.explanations(evidence).are_proved else _measure(evidence, lab), None
+    if lab.explanations(evidence).are_proved:
+        return evidence, None
+    # As if nothing had been traced: a cause that the trace only suggests must not cut the measurement short.
+    measured = _measure(replace(evidence, divergence=None), lab)
+    traced = evidence.divergence
+    if traced and any(gap.step == traced.step for gap in measured.gaps):
+        return replace(measured, divergence=traced), None
+    return measured, None
 
 
 def _measure(evidence: Evidence, lab: Lab) -> Evidence:
@@ -64,6 +80,4 @@ def _is_marginal(gap: Gap) -> bool:
 
 
 MEASURE_ROUNDING = Experiment(Stage.ROUNDING, lambda evidence: bool(evidence.gaps), _before_the_trace)
-MEASURE_ROUNDING_LATE: Experiment[None] = Experiment(
-    Stage.ROUNDING_AFTER_TRACE, lambda evidence: bool(MEASURE_ROUNDING.result(evidence)), _after_the_trace
-)
+MEASURE_ROUNDING_LATE: Experiment[None] = Experiment(Stage.ROUNDING_AFTER_TRACE, _is_postponed, _after_the_trace)

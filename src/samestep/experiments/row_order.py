@@ -3,7 +3,7 @@
 from samestep.analysis import gradients, row_order, samples
 from samestep.analysis.evidence import Evidence, WhatIf
 from samestep.analysis.gradients import Gap
-from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps, in_doubt
+from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, from_the_start, in_doubt
 from samestep.outcomes import Skipped
 from samestep.recording.events import Chance, Input
 from samestep.recording.plan import Changes
@@ -33,7 +33,7 @@ def _replay_in_order(evidence: Evidence, lab: Lab) -> tuple[Evidence, WhatIf | S
         why = "normalising each shard apart needs the ranks' own"
         return evidence, Skipped("whether the order of a batch's rows matters", why)
     agreeing = _agreeing(evidence)
-    steps = compared_steps(evidence, last=agreeing[-1].step)
+    steps = from_the_start(evidence, last=agreeing[-1].step)  # the order counts batches from the first
     run = lab.run(
         evidence, Trial("replaying in one device's order", "reference", Changes(row_order=_order(evidence)), steps)
     )

@@ -11,6 +11,7 @@ from samestep.recording.reader import Recording
 
 
 def _trace_difference(evidence: Evidence, lab: Lab) -> tuple[Evidence, Skipped | None]:
+    """What it finds becomes the evidence's `divergence`, which many rules read. Its own result is only a failure."""
     gap = lab.explanations(evidence).open_gaps[0]
     # A plain factor that no rule claimed is the replay's doing.
     if fit.common_factor(gap) or doubts.joins_failed(evidence, gap) or doubts.is_untested(evidence, gap):

@@ -1,7 +1,7 @@
 """What the pipeline asks for, and of whom."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
 
@@ -17,6 +17,7 @@ class Job:
 
     command: Command
     plan: Plan
+    num_processes: int = field(default=1, compare=False)  # as far as is known
 
 
 class Launcher(Protocol):

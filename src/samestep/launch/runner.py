@@ -12,7 +12,7 @@ import sys
 import tempfile
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -31,6 +31,7 @@ from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, P
 
 # Only Python can be held. A wrapper in another language would do its work beside the run before it.
 DIRECT_PROGRAMS = ("python", "torchrun", "accelerate")
+MAX_IMPORT_SECONDS = 60  # a run's time counts its start-up, but not all of its wait
 WAITING_BYTES = 4 << 30  # free memory for each waiting process: several times its own, so that the run keeps its room
 
 
@@ -41,6 +42,7 @@ class _Started:
     folder: Path
     keeper: subprocess.Popen[bytes]
     downloads: frozenset[Path]  # those that its view of the files began with
+    time: float = field(default_factory=time.monotonic)
 
 
 class Runner:
@@ -75,7 +77,8 @@ class Runner:
     def run(self, job: Job, title: str, timeout: float | None = None, then: Sequence[Job] = ()) -> Run:
         self._progress(title)
         started = self._release(job) or self._start(job)
-        self.latest, began = started.folder, time.monotonic()
+        self.latest = started.folder
+        began = max(started.time, time.monotonic() - MAX_IMPORT_SECONDS)
         try:
             for upcoming in then:
                 self._start_early(upcoming)
@@ -134,7 +137,7 @@ class Runner:
 
     def _start_early(self, job: Job) -> None:
         is_direct = job.command.bare or Path(job.command.words[0]).name.startswith(DIRECT_PROGRAMS)
-        has_room = psutil.virtual_memory().available > WAITING_BYTES * (job.plan.world_size or DEFAULT_WORLD_SIZE)
+        has_room = psutil.virtual_memory().available > WAITING_BYTES * job.num_processes
         if self.has_overlay and is_direct and has_room and not self._waiting_for(job):
             self._waiting.append(self._start(job, held=True))
 
@@ -145,7 +148,7 @@ class Runner:
     def _is_outdated(self, waiting: _Started, job: Job) -> bool:
         if waiting.downloads != self._downloads():
             return True  # it would fetch them again
-        if exit_statuses(waiting.folder):
+        if exit_statuses(waiting.folder) or waiting.keeper.poll() is not None:
             return True  # it ended before its turn
         return waiting.job.plan.mode == job.plan.mode and _fixed_at_start(waiting.job) != _fixed_at_start(job)
 

@@ -85,7 +85,7 @@ def left_unchecked(logs: Logs, outcomes: Sequence[Outcome]) -> tuple[str, ...]:
         if entry.topic not in mentioned:
             mentioned.add(entry.topic)
             skipped.append(entry)
-    mentioned.update(topic for outcome in outcomes for topic in outcome.passed)
+    mentioned.update(entry.topic for outcome in outcomes for entry in outcome.passed)
     skipped += [Skipped(name, "only searched for NaN") for name in logs.bad.columns if name not in mentioned]
     return not_checked([abridged(Outcome.of("", "", [*skipped, *_beyond_any_rule(logs)]))])
 

@@ -25,7 +25,7 @@ class LogRule:
     cause: Cause
     topic: str
     check: Callable[[Logs], Iterable[Result]]
-    precedence: int  # among findings at one step the lowest leads, so a cause has a lower one than its symptoms
+    priority: int  # among findings at one step the lowest leads, so a cause has a lower one than its symptoms
 
     def judge(self, logs: Logs) -> Outcome:
         return Outcome.of(self.cause.name, self.topic, self.check(logs))
@@ -33,4 +33,4 @@ class LogRule:
 
 def all_rules() -> list[LogRule]:
     names = [f"{rules.__name__}.{module.name}" for module in pkgutil.iter_modules(rules.__path__)]
-    return sorted((importlib.import_module(name).RULE for name in names), key=lambda rule: rule.precedence)
+    return sorted((importlib.import_module(name).RULE for name in names), key=lambda rule: rule.priority)

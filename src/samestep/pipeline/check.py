@@ -55,8 +55,7 @@ def _run_and_keep(runner: Runner, options: Options, on_interrupt: Callable[[Repo
         report = check.run()
     except (KeyboardInterrupt, SystemExit):
         if on_interrupt:
-            reason = "the check was interrupted, so this is only what was found so far"
-            on_interrupt(replace(check.so_far(reason), folder=""))
+            on_interrupt(check.so_far())
         raise
     files = sorted({file for _, run in runner.history for file in edits.user_files(run.recording)})
     if edited := edits.edited_since(began, files):
@@ -77,7 +76,7 @@ def judge_again(folder: Path, allow: frozenset[str], ignore: tuple[str, ...]) ->
     try:
         return check.run()
     except kept.NotKept as missing:
-        return check.so_far(f"this needs a run that the check did not make ({missing}). Run the check again")
+        return check.without_a_run(str(missing))
 
 
 class Check:
@@ -91,13 +90,23 @@ class Check:
         with np.errstate(all="ignore"):  # masks of -inf and NaNs are among the things that we measure
             return self._record()
 
-    def so_far(self, reason: str) -> Report:
-        """For a check that cannot go on."""
+    def so_far(self) -> Report:
+        """For a check that was interrupted."""
+        reason = "the check was interrupted, so this is only what was found so far"
+        with np.errstate(all="ignore"):
+            return replace(self._report(self._unfinished(), Trouble(reason)), reason=reason, folder="")
+
+    def without_a_run(self, title: str) -> Report:
+        """That run might have been a control, so no error is proved."""
+        reason = f"this needs a run that the check did not make ({title}). Run the check again"
+        with np.errstate(all="ignore"):
+            return self._unproved(self._unfinished(), Trouble(reason), "a run is missing")
+
+    def _unfinished(self) -> Evidence:
         evidence = self._evidence
         if evidence is None:
             evidence = Evidence.of(ignoring.without(reader.read(self._runs.launcher.latest), self._options.ignore))
-        with np.errstate(all="ignore"):
-            return replace(self._report(replace(evidence, interrupted=True), Trouble(reason)), reason=reason)
+        return replace(evidence, unfinished=True)
 
     def _record(self) -> Report:
         recorded = self._runs.record()
@@ -111,7 +120,7 @@ class Check:
         if recorded.crashed and not evidence.agreement.mismatch:
             trouble = crashes.attribute(recorded, self._runs)
         if trouble.ours:
-            return self._unproved(evidence, trouble)
+            return self._unproved(evidence, trouble, "the run failed under samestep")
         nothing_to_replay = obstacles.in_recording(evidence.recording)
         if nothing_to_replay or recorded.timed_out or evidence.recording.notes("unsupported"):
             return self._report(evidence, replace(trouble, reason=trouble.reason or nothing_to_replay))
@@ -126,6 +135,7 @@ class Check:
         evidence = self._evidence = replace(recorded, reference=baseline, comparison=comparison)
         if other_model := obstacles.other_parameters(evidence):
             judgement = judging.judge(evidence, self._options.allow, Occasion.OTHER_MODEL)
+            judgement = judging.skip_all("the ranks do not hold one device's model", besides=judgement)
             return build_report(self._runs, recorded, judgement, Trouble(other_model))
         if not trouble.reason:
             trouble = self._trouble_on_one_rank(reference.run, evidence) or trouble
@@ -156,18 +166,18 @@ class Check:
         causes = ", ".join(finding.cause for finding in explained.findings)
         return f"{causes} is allowed, but its effect could not be removed, so it may hide another fault"
 
-    def _unproved(self, evidence: Evidence, trouble: Trouble) -> Report:
-        """What a run that we broke has shown is a warning at most, and nothing in it is in order."""
+    def _unproved(self, evidence: Evidence, trouble: Trouble, why: str) -> Report:
+        """What has been seen is a warning at most, and nothing is in order."""
         errors = [finding for finding in self._judge(evidence).findings if finding.severity == "error"]
         warnings = tuple(replace(finding, severity="warning") for finding in errors)
-        return build_report(self._runs, evidence, Judgement(warnings), trouble)
+        return build_report(self._runs, evidence, replace(judging.skip_all(why), findings=warnings), trouble)
 
     def _report(self, evidence: Evidence, trouble: Trouble) -> Report:
         return build_report(self._runs, evidence, self._judge(evidence), trouble)
 
     def _judge(self, evidence: Evidence) -> Judgement:
-        recording = evidence.recording
-        all_reported = 0 < evidence.world_size == recording.world_size
-        if not all_reported or recording.notes("unsupported"):
-            return Judgement()
+        if not 0 < evidence.world_size == evidence.recording.world_size:
+            return judging.skip_all("not every rank reported")
+        if evidence.recording.notes("unsupported"):
+            return judging.skip_all("samestep cannot follow this script")
         return judging.judge(evidence, self._options.allow)

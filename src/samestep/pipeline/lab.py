@@ -10,7 +10,7 @@ from dataclasses import replace
 from samestep.analysis import replicas, reproduction
 from samestep.analysis.comparison import Comparison
 from samestep.analysis.evidence import Evidence
-from samestep.experiments.experiment import Explanations, Side, Trial, TrialRun
+from samestep.experiments.experiment import Explanations, Side, Stage, Trial, TrialRun
 from samestep.launch.jobs import Job
 from samestep.pipeline.reference import Search
 from samestep.pipeline.runs import Runs
@@ -27,14 +27,19 @@ class Laboratory:
         self._runs = runs
         self._reproduced: dict[tuple[Side, range], bool] = {}
 
-    def investigate(self, evidence: Evidence) -> Iterator[Evidence]:
+    def investigate(self, evidence: Evidence, first: Stage = Stage.FIRST_NAN) -> Iterator[Evidence]:
         """Yields the evidence after each experiment that applies. Most correct scripts need none."""
         for experiment in registry.experiments():
-            if experiment.needs_open_gap and not self.explanations(evidence).open_gaps:
+            if experiment.stage < first or (experiment.needs_open_gap and not self.explanations(evidence).open_gaps):
                 continue
-            if experiment.applies(evidence):
-                evidence = experiment.with_result(*experiment.perform(evidence, self))
-                yield evidence
+            if not experiment.applies(evidence):
+                continue
+            was_traced = evidence.divergence is not None
+            evidence = experiment.with_result(*experiment.perform(evidence, self))
+            yield evidence
+            if was_traced and evidence.divergence is None:  # the traced step turned out to be no gap
+                yield from self.investigate(evidence, first=Stage.TRACE)
+                return
 
     def explanations(self, evidence: Evidence) -> Explanations:
         return judging.explanations(evidence, self._runs.options.allow)

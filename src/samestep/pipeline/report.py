@@ -2,9 +2,10 @@
 
 from samestep import outcomes
 from samestep.advice.wording import plain_names
-from samestep.analysis import figures, ignoring, overview
+from samestep.analysis import ignoring
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Report, verdict
+from samestep.pipeline import figures, overview
 from samestep.pipeline.crashes import Trouble
 from samestep.pipeline.runs import Runs
 from samestep.rules.judging import Judgement

@@ -56,7 +56,9 @@ class Runs:
                     self.altered.append(f"in its own float16 the script failed here, with {last_line(in_half)!r}")
                 return run, plan
         plan = replace(plan, precision="own")
-        return in_half if finished else self._record(plan, "recording in half precision"), plan
+        if finished:
+            return in_half, plan
+        return self._record(plan, "recording in half precision"), plan
 
     def _record(self, plan: Plan, title: str, seconds: float | None = None) -> Run:
         reference = Job(self.single, replace(plan, mode="reference", world_size=1, shorten=True))
@@ -68,7 +70,7 @@ class Runs:
         name = source.folder.name
         plan = replace(self._plans[name], source=name, start_step=steps.start, last_step=steps[-1], changes=changes)
         if side == "ranks":
-            return Job(self.options.command, replace(plan, mode="rerun"))
+            return Job(self.options.command, replace(plan, mode="rerun"), num_processes=len(source.ranks))
         return Job(self.single, replace(plan, mode="reference", world_size=1))
 
     def run(self, job: Job, title: str, then: Sequence[Job] = ()) -> Run:

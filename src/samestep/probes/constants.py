@@ -12,10 +12,9 @@ from collections.abc import Collection, Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, Literal
 
-from samestep.analysis.user_code import UserCode
+from samestep.analysis.user_code import Parameter, UserCode
 from samestep.probes.session import Session
 from samestep.probes.sites import Sites
-from samestep.recording.events import Site
 
 Kind = Literal["batch-size", "world-size"]
 Variable = tuple[dict[Any, Any], str]  # a namespace, and a name in it
@@ -32,18 +31,25 @@ MAX_DEPTH = 3  # settings lie no deeper than config.train.loader
 MAX_ENTRIES = 1000  # a larger dictionary is data
 
 
-def names_passed(sites: Iterable[Site | None]) -> set[str]:
-    code = UserCode()
-    return {name for site in sites for name in code.names_passed(site)}
+def names_given_as(sites: Sites, parameter: Parameter) -> set[str]:
+    """The variables that go into an argument of the call being made, followed out through the user's functions."""
+    code, found = UserCode(), set[str]()
+    parameters = [parameter]
+    for frame, site in zip(sites.frames(), sites.stack()):
+        names = {name for entry in parameters for name in code.names_given_as(site, entry)}
+        found |= names
+        function = frame.f_code
+        own = [name for name in function.co_varnames[: function.co_argcount] if name not in ("self", "cls")]
+        parameters = [Parameter(function.co_name, name, index) for index, name in enumerate(own) if name in names]
+    return found
 
 
 def raise_batch_size(session: Session, old: int, new: int, used: Collection[str], holders: Iterable[Any]) -> list[str]:
-    """`used` are the names that went into making a batch. `holders` are objects that may keep the size."""
+    """`used` are the names that a batch was given as its size. `holders` are objects that may keep the size."""
     changes = session.changes
     variables = _holding(session.sites, old, holders)
     names = {name for _, name in variables}
-    # The line that makes a batch names other numbers too, so those are proposed only if no name speaks for itself.
-    proposed = set(filter(LIKELY_NAMES["batch-size"].match, names)) or names.intersection(used)
+    proposed = {name for name in names if name in used or LIKELY_NAMES["batch-size"].match(name)}
     chosen = proposed.union(changes.also_rewrite).difference(changes.leave_alone)
     for name in sorted(names - chosen):
         session.note("not-rewritten", name)
@@ -53,9 +59,11 @@ def raise_batch_size(session: Session, old: int, new: int, used: Collection[str]
     return changed
 
 
-def change_world_size(session: Session, old: int, new: int, used: Collection[str] = ()) -> list[str]:
-    """`used` are the names that the workers were started with. One that joins the group right now is no guess."""
-    certain = names_passed([session.sites.here()])
+def change_world_size(
+    session: Session, old: int, new: int, parameter: Parameter, used: Collection[str] = ()
+) -> list[str]:
+    """A variable that the script is passing as `parameter` right now is no guess. `used` were passed so earlier."""
+    certain = names_given_as(session.sites, parameter)
 
     def is_chosen(name: str) -> bool:
         is_proposed = name in certain or name in used or LIKELY_NAMES["world-size"].match(name) is not None

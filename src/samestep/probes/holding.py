@@ -13,10 +13,10 @@ from samestep.recording.plan import RELEASE_FILE, Plan
 
 POLL_SECONDS = 0.01
 LAUNCHERS = ("torchrun", "accelerate")  # they need no more of the plan to start their workers, which wait instead
+RUN_PATH = {"--run-path", "--run_path"}
 # Audit events. Its files are its own, but ports and processes are not.
 OUTWARD = {"socket.bind", "socket.connect", "subprocess.Popen", "os.system", "os.fork", "os.posix_spawn", "os.kill"}
-# For each framework, what it imports by itself once a script trains. That takes as long as its own import.
-IMPORTED_LATER = {"torch": ["torch._dynamo"], "tensorflow": []}
+FRAMEWORKS = ("torch", "tensorflow")
 
 
 class Hold:
@@ -28,7 +28,7 @@ class Hold:
 
     def after_import(self, framework: str) -> None:
         if self._is_held():
-            for module in IMPORTED_LATER[framework]:
+            for module in importlib.import_module(f"samestep.probes.{framework}.install").IMPORTED_LATER:
                 importlib.import_module(module)
             self._wait()
         self._imported.add(framework)
@@ -38,10 +38,12 @@ class Hold:
             self._wait()
 
     def _is_held(self) -> bool:
-        return self.plan.held and os.path.basename(sys.argv[0]) not in LAUNCHERS
+        # With --run-path the launcher opens a port, and its workers pass for the launcher itself.
+        only_launches = os.path.basename(sys.argv[0]) in LAUNCHERS and RUN_PATH.isdisjoint(sys.argv)
+        return self.plan.held and not only_launches
 
     def _is_importing_a_framework(self) -> bool:
-        return any(name in sys.modules and name not in self._imported for name in IMPORTED_LATER)
+        return any(name in sys.modules and name not in self._imported for name in FRAMEWORKS)
 
     def _wait(self) -> None:
         """The parent ends the process if it is not needed after all."""

@@ -31,10 +31,14 @@ class OptimizerStates:
         # From the first step on, the state follows from what is compared. Loading it would hide a wrong start.
         if not is_first or session.plan.from_step == 1:
             return
-        if session.replaying:
-            self._emit(Restored(session.step, self._load(engine, session.source.snapshot(session.step))))
-        else:
+        if not session.replaying:
             self._emit(self._store(engine))
+            return
+        loaded = self._load(engine, session.source.snapshot(session.step))
+        self._emit(Restored(session.step, loaded))
+        if loaded:
+            text = "replays were given the ranks' optimizer state at the first compared step"
+            session.note("altered", text, even_muted=True)
 
     def _store(self, engine: Engine) -> OptimizerState:
         stored: dict[str, dict[str, Value | float]] = {}

@@ -15,7 +15,7 @@ HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
 MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 
 Sketches = dict[str, np.ndarray]
-Settings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
+GroupSettings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
 Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient", "slot"]
 # not-rewritten: the name of a variable that holds one rank's batch size, and that the reference left as it was.
 NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half"]
@@ -33,12 +33,31 @@ class LibraryLine(NamedTuple):
     line: int
 
 
-class Site(NamedTuple):
-    """A line of the user's code, and the line of a library that it led to. `file` is empty if only a library ran."""
-
+class _FileAndLine(NamedTuple):
     file: str
     line: int
+
+
+class Site(_FileAndLine):
+    """A line of the user's code, and the line of a library that it led to. `file` is empty if only a library ran.
+
+    As a tuple it is the pair that the first release made it, so `library` is no item of it.
+    """
+
     library: LibraryLine | None = None
+
+    def __new__(cls, file: str, line: int, library: LibraryLine | None = None) -> Site:
+        site = super().__new__(cls, file, line)
+        site.library = library
+        return site
+
+    def __eq__(self, other: object) -> bool:
+        return super().__eq__(other) is True and getattr(other, "library", self.library) == self.library
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    __hash__ = _FileAndLine.__hash__
 
     def __str__(self) -> str:
         if self.file or self.library is None:
@@ -250,6 +269,10 @@ class Census(Event):
     complete: bool
     site: Site | None = None  # where the dataset hands out a sample, or else where it was made
 
+    @staticmethod
+    def is_integer(digest: str) -> bool:
+        return digest.startswith("#")
+
 
 @dataclass(frozen=True)
 class Input(Event):
@@ -311,10 +334,6 @@ class Draw(Event):
     tower: int = 0
     match: Match = ""
 
-    @property
-    def op(self) -> str:
-        return self.key.rpartition("|")[2]
-
 
 @dataclass(frozen=True)
 class Chance(Event):
@@ -352,7 +371,7 @@ class Update(Event):
 
     optimizer: str
     site: Site | None
-    settings: Settings
+    settings: GroupSettings
     gradients: dict[str, Value]
     unclipped: Sketches = field(default_factory=dict)
     parts: tuple[Sketches, ...] = ()

@@ -1,7 +1,9 @@
-"""How a recording spells the name of a tensor or a module. No other file takes a name apart.
+"""How a recording spells the name of a tensor or a module, and the key of an input or a draw.
 
 A name is `Model:path`. Model is the class of the top module, with `#2` and so on for later ones of that class.
 """
+
+import re
 
 MODEL = "Model"  # the one model, where the probes do not tell several apart
 LOOSE = "loose"  # the model of parameters that belong to no module
@@ -44,3 +46,17 @@ def ordinal_of(model: str) -> int:
 def in_first_model(name: str) -> str:
     """The same path in the first model of its class, which is what a hand-made tower's tensor copies."""
     return join(class_of(model_of(name)), path_of(name))
+
+
+def layer_of(name: str) -> str:
+    """As `module_of`, for a path whose parts may be joined with slashes, as TensorFlow's are."""
+    return join(model_of(name), re.sub(r"[./]?[^./]*$", "", path_of(name)))
+
+
+def line_of(key: str) -> str:
+    """A key, which names one input or draw in all runs, begins with its line and ends with its op."""
+    return key.partition("|")[0]
+
+
+def op_of(key: str) -> str:
+    return key.rpartition("|")[2]

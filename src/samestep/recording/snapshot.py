@@ -7,9 +7,9 @@ from samestep.recording.events import (
     Epoch,
     Fetch,
     GeneratorState,
+    GroupSettings,
     Moment,
     OptimizerState,
-    Settings,
     State,
     Update,
     Value,
@@ -39,7 +39,7 @@ class Snapshot:
         return found if len(found) == len(self.ranks) else []
 
     @property
-    def settings(self) -> Settings:
+    def settings(self) -> GroupSettings:
         update = self.ranks[0].last(Update, self.step)
         return update.settings if update else ()
 

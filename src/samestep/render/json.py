@@ -42,7 +42,7 @@ def _frozen(fields: dict[str, Any]) -> dict[str, Any]:
 def strict(value: Any) -> Any:
     """JSON has no NaN or infinity, so they become strings."""
     if isinstance(value, float) and not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "Infinity" if value > 0 else "-Infinity"
+        return json.dumps(value)  # NaN, Infinity or -Infinity
     if isinstance(value, dict):
         return {key: strict(item) for key, item in value.items()}
     return [strict(item) for item in value] if isinstance(value, (list, tuple)) else value

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from samestep.analysis import branches, collectives
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, Place, at, unlabelled
+from samestep.findings import Candidate, Finding, at, unlabelled
 from samestep.outcomes import Passed, Result
 from samestep.recording.events import Collective
 from samestep.rules.phrases import per_shard, rank_list, subjects
@@ -62,17 +62,17 @@ def _consequence(mismatch: collectives.Mismatch) -> str:
     return "on a real run this hangs until the process group times out, or aborts on the wrong rank"
 
 
-def _calls_made(mismatch: collectives.Mismatch, blamed: list[int]) -> tuple[list[Place], list[Place]]:
+def _calls_made(mismatch: collectives.Mismatch, blamed: list[int]) -> tuple[list[Candidate], list[Candidate]]:
     """The script's own calls, and apart from them those of a backward pass, which is never the cause."""
-    by_script: list[Place] = []
-    in_backward: list[Place] = []
+    by_script: list[Candidate] = []
+    in_backward: list[Candidate] = []
     for rank in [*blamed, *mismatch.calls]:
         if call := mismatch.calls[rank]:
             (in_backward if call.in_backward else by_script).append((call.site, f"rank {rank}: {_describe(call)}"))
     return by_script, in_backward
 
 
-def _branch(evidence: Evidence, mismatch: collectives.Mismatch, blamed: int) -> list[Place]:
+def _branch(evidence: Evidence, mismatch: collectives.Mismatch, blamed: int) -> list[Candidate]:
     """Where the ranks' ways parted."""
     skipped = branches.skipped_call(evidence.recording, mismatch, blamed, evidence.code)
     if skipped is None:

@@ -24,6 +24,7 @@ from samestep.rules.rule import NO_STEP, Occasion, Rule
 
 TOPIC = "sharding"
 MIN_SHARED = 0.25  # of a stream's first samples. Fewer may be the data's own twins
+ABOUT_AS_MANY = 0.5  # two draws with replacement differ this much in their few repeats
 NO_NEW_DATA = "more ranks bring no more data: they repeat each other's work"
 SAME_ORDER = (
     "build the dataset in the same order on every rank: "
@@ -38,33 +39,35 @@ def check(evidence: Evidence) -> Iterator[Result]:
     # A dataset that every step takes whole, such as a set of prototypes, is the same on one device too.
     others = [passes for passes in samples.read_alongside(evidence.ranks) if not _is_one_batch(passes[0])]
     for passes in [evidence.first_epoch, *others]:
-        finding = _in_passes(evidence, passes)
-        if finding and others:
-            which = (
-                f"this is the loader of {passes[0].epoch.dataset_type}, one of {len(others) + 1} that feed each step"
-            )
-            yield replace(finding, notes=(which, *finding.notes))
-        elif finding:
-            yield finding
-    yield Passed(TOPIC)
+        result = _in_passes(evidence, passes)
+        if isinstance(result, Finding) and others:
+            loader = f"the loader of {passes[0].epoch.dataset_type}, one of {len(others) + 1} that feed each step"
+            result = replace(result, notes=(f"this is {loader}", *result.notes))
+        yield result
+        if isinstance(result, Finding) and result.severity == "note":
+            yield Passed(TOPIC)
 
 
 def _is_one_batch(entry: samples.Pass) -> bool:
     return len(entry.fetches[0].samples) == entry.epoch.dataset_size
 
 
-def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Finding | None:
+def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
     if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
-        return None
+        return Passed(TOPIC)
     cover = coverage(passes, evidence.ranks, evidence.one)
-    twins = _twins(passes)
-    if twins and not (cover and cover.is_as_varied_as_one_device):
-        return replace(
-            _error(evidence, passes, f"{rank_list(twins)} read the same samples in the same order"), ranks=twins
-        )
+    if cover and cover.is_as_varied_as_one_device:
+        return Passed(TOPIC)
+    if twins := _twins(passes):
+        message = f"{rank_list(twins)} read the same samples in the same order"
+        return replace(_error(evidence, passes, message), ranks=twins)
     if cover is None:
         return _in_streams(evidence, passes)
-    return _in_whole_epochs(evidence, passes, cover) if cover.one_device_never_repeats else None
+    if cover.one_device_never_repeats:
+        return _in_whole_epochs(evidence, passes, cover) or Passed(TOPIC)
+    if cover.on_all_ranks.num_repeats:
+        return Skipped(TOPIC, "samples repeat, and one device is not known to read each once")
+    return Passed(TOPIC)
 
 
 def _twins(passes: list[samples.Pass]) -> tuple[int, ...]:
@@ -79,7 +82,7 @@ def _twins(passes: list[samples.Pass]) -> tuple[int, ...]:
 
 def _in_whole_epochs(evidence: Evidence, passes: list[samples.Pass], cover: Coverage) -> Finding | None:
     num_read, num_repeats = cover.on_all_ranks.num_read, cover.on_all_ranks.num_repeats
-    is_padding = num_repeats < max(cover.global_batch, evidence.world_size) and 2 * num_repeats < num_read
+    is_padding = cover.is_a_remainder(num_repeats, of=num_read)
     if num_repeats and not is_padding:
         return _error(
             evidence, passes, f"the ranks read {num_read} samples an epoch, of which {num_repeats} are repeats"
@@ -90,19 +93,17 @@ def _in_whole_epochs(evidence: Evidence, passes: list[samples.Pass], cover: Cove
     return replace(_error(evidence, passes, message), severity="note", notes=(), help="", variant="padding")
 
 
-def _in_streams(evidence: Evidence, passes: list[samples.Pass]) -> Finding | None:
+def _in_streams(evidence: Evidence, passes: list[samples.Pass]) -> Result:
     """With no epoch to count: samples that ranks share, though none repeats on a rank."""
-    if any(len(set(entry.samples)) < len(entry.samples) for entry in passes):
-        return None
     first = passes[0].samples
     num_shared = len(set(first) & {sample for entry in passes[1:] for sample in entry.samples})
     if num_shared < MIN_SHARED * len(first) or num_shared <= len(passes):
-        return None
-    if _one_device_repeats(evidence, passes, num_shared):
-        return None
-    return _error(
-        evidence, passes, f"{num_shared} of the first {len(first)} samples on rank 0 are read by another rank too"
-    )
+        return Passed(TOPIC)
+    repeats_on_a_rank = any(len(set(entry.samples)) < len(entry.samples) for entry in passes)
+    if repeats_on_a_rank or _one_device_repeats(evidence, passes, num_shared):
+        return Skipped(TOPIC, "ranks share samples, but the data may repeat them on one device too")
+    message = f"{num_shared} of the first {len(first)} samples on rank 0 are read by another rank too"
+    return _error(evidence, passes, message)
 
 
 def _one_device_repeats(evidence: Evidence, passes: list[samples.Pass], num_shared: int) -> bool:
@@ -117,7 +118,7 @@ def _one_device_repeats(evidence: Evidence, passes: list[samples.Pass], num_shar
     else:
         read = [index for start in evidence.one.of(OrderStart) if start.key == key for index in start.indices.tolist()]
     read = read[: sum(len(entry.samples) for entry in passes)]
-    return 2 * (len(read) - len(set(read))) >= num_shared
+    return len(read) - len(set(read)) >= ABOUT_AS_MANY * num_shared
 
 
 def _error(evidence: Evidence, passes: list[samples.Pass], message: str) -> Finding:

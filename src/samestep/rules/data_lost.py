@@ -45,7 +45,7 @@ def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
         ranks=evidence.all_ranks,
         locations=at(*unlabelled(epoch.sites)),
     )
-    if num_lost < cover.global_batch and 2 * num_lost < alone:  # a last batch that is dropped
+    if cover.is_a_remainder(num_lost, of=alone):
         return replace(finding, severity="note")
     return replace(
         finding,

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from samestep.analysis import (
     samples,
@@ -29,15 +30,17 @@ def check(evidence: Evidence) -> Iterator[Result]:
     elif len(censuses) < len(passes):
         yield Skipped(ENCODING, "the dataset could not be read by itself")
     else:
-        yield _compare(evidence, censuses) or Passed()
+        yield _compare(evidence, censuses)
 
 
-def _compare(evidence: Evidence, censuses: list[Census]) -> Finding | None:
+def _compare(evidence: Evidence, censuses: list[Census]) -> Result:
     alone = samples.find_pass(evidence.one, evidence.first_epoch[0].epoch.key) if evidence.one else None
     baseline, where = (alone.census, "on one rank") if alone and alone.census else (censuses[0], "on rank 0")
+    all_matched = True
     for rank, census in enumerate(censuses):
-        if clash := _clash(census.samples, baseline.samples, rank, len(censuses)):
-            field, num_different, num_matched = clash
+        compared = list(_compare_fields(census.samples, baseline.samples, rank, len(censuses)))
+        all_matched &= bool(compared) or census.samples == baseline.samples
+        for field, num_different, num_matched in (entry for entry in compared if entry.num_different):
             epoch = evidence.first_epoch[rank].epoch
             return Finding(
                 RULE.cause,
@@ -53,32 +56,36 @@ def _compare(evidence: Evidence, censuses: list[Census]) -> Finding | None:
                 help="build label tables, vocabularies and statistics from all the data, "
                 "in a sorted order, before sharding",
             )
-    return None
+    return Passed() if all_matched else Skipped(ENCODING, "their samples could not be matched with each other")
 
 
-def _clash(rows: Rows, baseline: Rows, rank: int, world_size: int) -> tuple[int, int, int] | None:
-    """A field that differs between samples which another field shows to be the same."""
+class Compared(NamedTuple):
+    field: int
+    num_different: int
+    num_matched: int
+
+
+def _compare_fields(rows: Rows, baseline: Rows, rank: int, world_size: int) -> Iterator[Compared]:
+    """Each field, over the samples that another field shows to be the same."""
     if not rows or not baseline or {len(row) for row in rows + baseline} != {len(rows[0])}:
-        return None
+        return
     # Random fields prove nothing, and a running index is rightly different in a shard.
     fields = [i for i, column in enumerate(zip(*rows)) if column[0] and baseline[0][i] and not _is_index(column)]
     for key in fields:
-        for pairs in _pairings(rows, baseline, key, rank, world_size):
+        for pairs in filter(None, _pairings(rows, baseline, key, rank, world_size)):
             for field in fields:
-                if count := sum(own[field] != other[field] for own, other in pairs):
-                    return field, count, len(pairs)
-    return None
+                yield Compared(field, sum(row[field] != other[field] for row, other in pairs), len(pairs))
 
 
 def _is_index(column: tuple[str, ...]) -> bool:
-    return column[0].startswith("#") and len(set(column)) == len(column) >= MIN_SAMPLES
+    return Census.is_integer(column[0]) and len(set(column)) == len(column) >= MIN_SAMPLES
 
 
 def _pairings(
     rows: Rows, baseline: Rows, key: int, rank: int, world_size: int
 ) -> Iterator[list[tuple[tuple[str, ...], ...]]]:
     by_key = {row[key]: row for row in baseline}
-    if len(by_key) == len(baseline) and not rows[0][key].startswith("#"):
+    if len(by_key) == len(baseline) and not Census.is_integer(rows[0][key]):
         yield [(row, by_key[row[key]]) for row in rows if row[key] in by_key]
         return
     # Labels repeat, but a whole sequence of them still tells how the data was cut.

@@ -8,7 +8,7 @@ import numpy as np
 from samestep.analysis import collectives, fit, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.findings import Finding, Place, at
+from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Backward, Collective, Update, WrapperCall
 from samestep.rules.phrases import gap_note, proof, some, subjects
@@ -113,13 +113,13 @@ def _variant(evidence: Evidence, update: Update, unsynced: list[str]) -> str:
     return "unreduced-pass" if calls else "bypassed"
 
 
-def _places(evidence: Evidence, update: Update, variant: str) -> list[Place]:
+def _places(evidence: Evidence, update: Update, variant: str) -> list[Candidate]:
     step, wrap = update.step, evidence.landmark("wrap")
     backward = evidence.backward_site(step)
     if variant == "in-forward":
         return [(update.site, "steps with the local gradient"), (backward, "runs inside the forward pass")]
     entered = [(entry.site, "runs the model") for entry in samples.model_inputs(evidence.first, step)[:1]]
-    training: list[Place] = [(backward, "leaves the gradient local"), *entered]
+    training: list[Candidate] = [(backward, "leaves the gradient local"), *entered]
     if wrap:
         wrapping = (wrap, "reduces only what it wraps")
         return [wrapping, *training] if variant == "outside-wrapper" else [*training, wrapping]

@@ -13,7 +13,7 @@ from samestep.analysis import (
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments import clipping, factors
-from samestep.findings import Finding, Place, at
+from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Result, Skipped
 from samestep.recording.events import (
     Backward,
@@ -117,7 +117,7 @@ def _inside_the_optimizer(evidence: Evidence) -> Finding | None:
         return None
     steps = updates.comparable(evidence.comparison, evidence.compared)
     scaled = [(moves.gap, factor) for moves in steps if (factor := _scale_of_update(moves))]
-    if len(scaled) < 2:
+    if len(scaled) < updates.MIN_STEPS:
         return None
     gap, factor = scaled[0]
     calls = [call for call in evidence.first.of(Collective, gap.step) if call.is_reduction and call.size > 1]
@@ -190,7 +190,7 @@ def _was_shrunk(evidence: Evidence) -> bool:
     return evidence.comparison.baseline_changes.gradient_factor != 1
 
 
-def _places(evidence: Evidence, gap: Gap, factor: float, suspects: Suspects) -> Iterator[Place]:
+def _places(evidence: Evidence, gap: Gap, factor: float, suspects: Suspects) -> Iterator[Candidate]:
     if suspects.forward_only:
         yield suspects.forward_only[0], "sums over the ranks, in the forward pass only"
     elif suspects.sums:

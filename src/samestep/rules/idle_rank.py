@@ -13,6 +13,7 @@ from samestep.rules.phrases import per_shard, rank_list
 from samestep.rules.rule import NO_STEP, Occasion, Rule
 
 TOPIC = "the ranks' shares of the work"
+MOSTLY = 0.5  # an epoch's last batch may leave any rank empty
 MIN_PULSES = 5  # fewer steps may all be slow for another reason
 # A rank is slow if the others wait at least this long, and this much of a step.
 SLOW_SECONDS = 0.05
@@ -32,7 +33,7 @@ def check(evidence: Evidence) -> Iterator[Result]:
 def _no_samples(evidence: Evidence) -> Finding | None:
     inputs = [shards for shards, _ in evidence.side_by_side(Input) if shards[0].to_model]
     empty = Counter(index for shards in inputs for index, entry in enumerate(shards) if 0 in entry.blob.shape)
-    idle = [index for index, count in empty.items() if 2 * count > len(inputs)]
+    idle = [index for index, count in empty.items() if count > MOSTLY * len(inputs)]
     if not idle or len(idle) == len(inputs[0]):
         return None
     rows = [entry.blob.shape[0] for entry in inputs[0]]

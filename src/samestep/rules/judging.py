@@ -10,11 +10,12 @@ from samestep.analysis.gradients import Gap
 from samestep.experiments.experiment import Explanations
 from samestep.findings import Finding
 from samestep.outcomes import Outcome, Passed, Result, Skipped
-from samestep.rules import unexplained
+from samestep.rules import extent, unexplained
 from samestep.rules.registry import rules
 from samestep.rules.rule import GRADIENTS, NO_REFERENCE, Occasion, Rule
 
 SEVERITIES = ("error", "warning", "note")
+FURTHER_FAULTS = "further faults in the gradients"
 CATCH_ALL = unexplained.RULE
 
 
@@ -30,10 +31,19 @@ def judge(evidence: Evidence, allowed: Collection[str] = (), occasion: Occasion 
     outcomes = [_ask(rule, evidence, explained) for rule in asked if rule is not CATCH_ALL]
     if explained:
         excused = [finding for outcome in outcomes for finding in outcome.findings if finding.cause in allowed]
-        results = unexplained.conclude(evidence, explained.open_gaps, excused)
+        results = [*unexplained.what_is_left(evidence, explained.open_gaps, excused), *extent.of_comparison(evidence)]
         outcomes.insert(0, Outcome.of(CATCH_ALL.cause, CATCH_ALL.topic, results))
     findings = arrange([finding for outcome in outcomes for finding in outcome.findings], allowed)
     return Judgement(tuple(for_the_user(evidence, f, f.cause in allowed) for f in findings), tuple(outcomes))
+
+
+def skip_all(reason: str, besides: Judgement | None = None) -> Judgement:
+    """For a check whose rules cannot be asked, or only some of them."""
+    asked = besides or Judgement()
+    skipped = Skipped("the rest of the step" if asked.outcomes else "the step", reason)
+    done = {outcome.cause for outcome in asked.outcomes}
+    left = [rule for rule in rules().values() if Occasion.CHECK in rule.occasions and rule.cause not in done]
+    return replace(asked, outcomes=(*asked.outcomes, *(Outcome.of(r.cause, r.topic, [skipped]) for r in left)))
 
 
 def _ask(rule: Rule, evidence: Evidence, explained: Explanations | None) -> Outcome:
@@ -47,9 +57,11 @@ def _ask(rule: Rule, evidence: Evidence, explained: Explanations | None) -> Outc
 def _as_no_cause_of_a_gap(evidence: Evidence, explained: Explanations) -> Passed | Skipped:
     if not evidence.compared:
         return Skipped(GRADIENTS, NO_REFERENCE)
-    if explained.are_proved:
-        return Passed()
-    return Skipped("further faults in the gradients", "the difference that is left may hide them")
+    if not explained.is_complete:
+        return Skipped(FURTHER_FAULTS, "the search ends at the first cause that is not allowed")
+    if explained.open_gaps:
+        return Skipped(FURTHER_FAULTS, "the difference that is left may hide them")
+    return Passed()
 
 
 def explanations(evidence: Evidence, allowed: Collection[str]) -> Explanations:
@@ -65,7 +77,7 @@ def explanations(evidence: Evidence, allowed: Collection[str]) -> Explanations:
             continue
         found.setdefault(finding.cause, finding)
         if finding.cause not in allowed:
-            return Explanations(list(found.values()), [])
+            return Explanations(list(found.values()), [], is_complete=False)
         if not finding.confirmed:
             open_gaps.append(gap)
         elif evidence.divergence_at(gap.step):

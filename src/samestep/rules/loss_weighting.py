@@ -6,7 +6,7 @@ from samestep.analysis import fit
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments import factors, tracing
-from samestep.findings import Finding, Place, at
+from samestep.findings import Candidate, Finding, at
 from samestep.recording.events import Op, Setting
 from samestep.rules.phrases import factor_text, gap_note, per_shard, proof, proofs, subjects
 from samestep.rules.rule import GRADIENTS, Rule
@@ -73,7 +73,7 @@ def _finding(
     evidence: Evidence, gap: Gap, message: str, reductions: list[list[Op]], proved: tuple[str, ...]
 ) -> Finding:
     switches = [entry for entry in evidence.first.of(Setting) if entry.role == "local-count"]
-    places: list[Place] = [(entry.site, "lets each rank divide by its own count") for entry in switches]
+    places: list[Candidate] = [(entry.site, "lets each rank divide by its own count") for entry in switches]
     for ops in reductions[:MAX_REDUCTIONS_SHOWN]:
         counts = [op.count or 0 for op in ops]
         label = f"reduces over {per_shard(counts, 'shard')}" if len(set(counts)) > 1 else "is normalised on each shard"

@@ -10,7 +10,7 @@ from samestep.analysis import (
     samples,
 )
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, Place, at, unlabelled
+from samestep.findings import Candidate, Finding, at, unlabelled
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import (
     Backward,
@@ -92,7 +92,7 @@ def _scores(process: Process, key: str, shared_only: bool = False) -> Scores:
     return found
 
 
-def _changed(by_rank: list[Scores], alone: Scores) -> Place | None:
+def _changed(by_rank: list[Scores], alone: Scores) -> Candidate | None:
     """A figure that the ranks share and one device does not. A sum of the ranks' means is N times one mean."""
     for key, value in by_rank[0].items():
         shared = all(math.isclose(scores[key], value, rel_tol=SAME_ON_RANKS) for scores in by_rank if key in scores)

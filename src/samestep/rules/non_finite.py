@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from samestep.analysis import gradients, non_finite, op_kinds, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.experiments import tracing
-from samestep.findings import Finding, Place, at
+from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import (
     Backward,
@@ -89,7 +89,7 @@ def _made_it(rank: Process, step: int) -> bool:
     return not all(map(math.isfinite, losses)) or not all(map(gradients.is_finite, parts))
 
 
-def _loss_line(rank: Process, step: int) -> Place:
+def _loss_line(rank: Process, step: int) -> Candidate:
     backward = rank.last(Backward, step)
     return backward.site if backward else None, "the loss"
 

@@ -6,7 +6,7 @@ from samestep.analysis import doubts
 from samestep.analysis.evidence import Evidence, WhatIf
 from samestep.experiments import what_ifs
 from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
-from samestep.findings import Finding, Place, at, unlabelled
+from samestep.findings import Candidate, Finding, at, unlabelled
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Collated, Input, Op
 from samestep.recording.plan import Changes
@@ -60,7 +60,7 @@ def check(evidence: Evidence) -> Iterator[Result]:
     )
 
 
-def _padding_lines(evidence: Evidence, step: int) -> Iterator[Place]:
+def _padding_lines(evidence: Evidence, step: int) -> Iterator[Candidate]:
     """Where the shards get their width, and where they enter the model with it."""
     inputs = evidence.side_by_side(Input)
     padded = ((shards, alone.blob.shape) for shards, alone in inputs if alone and alone.padded and alone.step == step)

@@ -12,6 +12,7 @@ from samestep.analysis import (
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
 from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording import names
 from samestep.recording.events import (
     Draw,
     Fetch,
@@ -102,7 +103,7 @@ def _finding(evidence: Evidence, shared: list[Draw]) -> Finding:
         "error" if noise else "warning",
         step=draws[0].step,
         ranks=evidence.all_ranks,
-        subjects=subjects(draw.module or draw.op for draw in draws),
+        subjects=subjects(draw.module or names.op_of(draw.key) for draw in draws),
         locations=at(
             *((draw.site, "is the same on all shards") for draw in draws[:MAX_LINES_SHOWN]),
             (evidence.landmark("seed"), "gives every rank the same seed"),

@@ -8,16 +8,13 @@ from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments import controls, rounding, tracing
 from samestep.findings import Finding, at
-from samestep.outcomes import Passed, Result, Skipped
-from samestep.recording.events import FLOAT32_EPSILON, Update
 from samestep.rules.phrases import gap_note, percent, some, subjects
-from samestep.rules.rule import GRADIENTS, NO_REFERENCE, Rule
+from samestep.rules.rule import GRADIENTS, Rule
 
 UPDATE_LIMIT = 0.5  # Adam turns honest noise into several percent
-UPDATE = "the update against one device's"
 
 
-def conclude(evidence: Evidence, open_gaps: list[Gap], allowed: list[Finding]) -> Iterator[Result]:
+def what_is_left(evidence: Evidence, open_gaps: list[Gap], allowed: list[Finding]) -> Iterator[Finding]:
     """It is asked last, with what the other rules have left, and with their findings that the user has allowed."""
     excused = {name for finding in allowed for name in finding.subjects}
     finding = _drift(evidence) or _other_update(evidence)
@@ -25,39 +22,6 @@ def conclude(evidence: Evidence, open_gaps: list[Gap], allowed: list[Finding]) -
         yield finding
     if open_gaps and all(finding.step != open_gaps[0].step for finding in allowed):
         yield _open_gap(evidence, open_gaps[0])
-    yield _agreement(evidence)
-    yield from _limits_of_the_comparison(evidence)
-    yield from _limits_on_updates(evidence)
-
-
-def _agreement(evidence: Evidence) -> Passed | Skipped:
-    if not evidence.compared:
-        return Skipped(GRADIENTS, NO_REFERENCE)
-    if evidence.gaps or evidence.what_ifs:
-        return Passed()
-    if evidence.made_good:
-        return Passed("updates against one device")
-    return Passed(f"{GRADIENTS} (within {max(gap.size for gap in evidence.compared):.1g})")
-
-
-def _limits_of_the_comparison(evidence: Evidence) -> Iterator[Skipped]:
-    yield from map(Skipped, evidence.recording.notes("unchecked"))
-    if failed_trace := tracing.TRACE_DIFFERENCE.result(evidence):
-        yield failed_trace
-    last_step, sound_until = max(evidence.agreement.steps, default=0), evidence.agreement.sound_until
-    if sound_until <= last_step:
-        yield Skipped(f"steps from {sound_until:.0f} on", "the ranks had parted")
-    elif evidence.compared and evidence.compared[-1].step < last_step:
-        yield Skipped(f"steps after {evidence.compared[-1].step} against one device", "those could not be compared")
-    if any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.compared):
-        yield Skipped("differences below the rounding of half-precision weights or reductions")
-
-
-def _limits_on_updates(evidence: Evidence) -> Iterator[Skipped]:
-    if any(update.draws for update in evidence.first.of(Update)):
-        yield Skipped(UPDATE, "the optimizer draws random numbers")
-    elif evidence.compared and not updates.start_alike(evidence.comparison, evidence.compared):
-        yield Skipped(UPDATE, "the optimizer's state at the first compared step could not be handed over")
 
 
 def _open_gap(evidence: Evidence, gap: Gap) -> Finding:
@@ -116,7 +80,7 @@ def _other_update(evidence: Evidence) -> Finding | None:
         return None
     steps = updates.comparable(evidence.comparison, evidence.compared)
     wrong = [moves for moves in steps if moves.difference > UPDATE_LIMIT]
-    if len(wrong) < 2:
+    if len(wrong) < updates.MIN_STEPS:
         return None
     first = wrong[0]
     return Finding(

@@ -49,7 +49,7 @@ def _local_totals(forward: Forward, metric: Function, loader: Iterable[Any], see
         lambda: torch.zeros(2, dtype=torch.float64, device=forward.device)
     )
     for number, batch in enumerate(loader):
-        for tower in forward.layout.own:
+        for tower in forward.placement.own:
             with closing(forward.tower(metric, batch, tower, (seed, "evaluate", number))) as pieces:
                 for piece in pieces:
                     if not piece.counts:

@@ -11,14 +11,14 @@ from torch import nn
 from samestep.towers import batches, collectives
 from samestep.towers.batches import Shares
 from samestep.towers.coupling import Coupling
-from samestep.towers.loader import Layout, shares_of
+from samestep.towers.loader import Placement, shares_of
 from samestep.towers.seeding import derive, seeded
 
 Function = Callable[[nn.Module, Any], Any]
 
 
 @dataclass(frozen=True)
-class Piece:
+class MicroBatchResult:
     """What the function returned for one micro-batch."""
 
     result: Any
@@ -29,22 +29,24 @@ class Piece:
 @dataclass
 class Forward:
     model: nn.Module
-    layout: Layout
+    placement: Placement
     device: torch.device
     micro_batch: int | None
     autocast: torch.dtype | None
     coupling: Coupling | None = None
 
-    def tower(self, function: Function, batch: Any, tower: int, key: tuple[Any, ...]) -> Generator[Piece, None, None]:
+    def tower(
+        self, function: Function, batch: Any, tower: int, key: tuple[Any, ...]
+    ) -> Generator[MicroBatchResult, None, None]:
         """The caller runs each piece's backward pass while this is suspended, so BatchNorm and seeds still apply."""
         shares = shares_of(batch)
-        if shares is None and self.layout.fixed:
+        if shares is None and self.placement.fixed:
             raise TypeError(
-                f"with towers={self.layout.num_towers}, "
+                f"with towers={self.placement.num_towers}, "
                 "pass the batch just as towers.loader() or towers.split() gave it"
             )
         idle = shares is not None and tower not in shares.by_tower
-        idle_ranks = shares is not None and not self.layout.fixed and shares.global_size < collectives.world_size()
+        idle_ranks = shares is not None and not self.placement.fixed and shares.global_size < collectives.world_size()
         self.coupling = Coupling(self.device, self._refusal(), idle_ranks, idle)
         if idle and not self.coupling.announce():
             return
@@ -54,7 +56,7 @@ class Forward:
                 with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
                     result = function(self.model, batches.to_device(piece, self.device))
                 self.coupling.announce()
-                yield Piece(result, last=index == len(pieces), counts=not idle)
+                yield MicroBatchResult(result, last=index == len(pieces), counts=not idle)
 
     def _micro_batches(self, batch: Any) -> list[Any]:
         limit = self.micro_batch
@@ -63,9 +65,9 @@ class Forward:
         return [batches.rows(batch, range(start, start + limit)) for start in range(0, size, limit)]
 
     def _refusal(self) -> str:
-        if self.layout.fixed:
+        if self.placement.fixed:
             return (
-                f"towers={self.layout.num_towers} runs each tower by itself. "
+                f"towers={self.placement.num_towers} runs each tower by itself. "
                 "Leave `towers` out, or use GroupNorm or a frozen BatchNorm"
             )
         if self.micro_batch:

@@ -18,7 +18,7 @@ _handed_out: deque[tuple[list[Any], Shares]] = deque(maxlen=3)
 
 
 @dataclass(frozen=True)
-class Layout:
+class Placement:
     """Which towers this rank runs. Unless their number is fixed, each rank is one tower."""
 
     num_towers: int
@@ -44,7 +44,7 @@ class _Batches:
     seed: int
     drop_last: bool
     collate: Callable[[list[Any]], Any]
-    layout: Layout
+    placement: Placement
     _orders: dict[int, Sequence[int]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -66,7 +66,7 @@ class _Batches:
             with seeded(derive(self.seed, epoch, position, tower)):
                 return self.collate([self.dataset[int(indices[row])] for row in rows])
 
-        return vars(self.layout.cut(len(indices), load))  # a dict, which pin_memory can look into
+        return vars(self.placement.cut(len(indices), load))  # a dict, which pin_memory can look into
 
 
 def _unchanged(value: Any) -> Any:
@@ -79,7 +79,7 @@ class Loader:
     def __init__(
         self,
         dataset: Any,
-        layout: Layout,
+        placement: Placement,
         batch_size: int,
         shuffle: bool,
         seed: int,
@@ -100,7 +100,9 @@ class Loader:
         self.epoch = self.position = 0
         self._interrupted = False
         self._steps_taken = steps_taken
-        self._batches = _Batches(dataset, batch_size, shuffle, seed, drop_last, collate_fn or default_collate, layout)
+        self._batches = _Batches(
+            dataset, batch_size, shuffle, seed, drop_last, collate_fn or default_collate, placement
+        )
         self._numbers: list[int] = []
         self._generator = torch.Generator()
         if self._streaming:
@@ -123,7 +125,7 @@ class Loader:
         try:
             for shares in source():
                 self.position += 1
-                yield hand_out(shares, self._batches.layout)
+                yield hand_out(shares, self._batches.placement)
         except GeneratorExit:
             if self._steps_taken() == steps_before:  # only a peek
                 self.position = start
@@ -159,7 +161,7 @@ class Loader:
                     return self._batches.collate(samples[rows.start : rows.stop])
 
             if position >= start:
-                yield self._batches.layout.cut(len(samples), load)
+                yield self._batches.placement.cut(len(samples), load)
 
     def _settings(self) -> dict[str, Any]:
         size = None if self._streaming else len(self.dataset)
@@ -176,9 +178,9 @@ class Loader:
         self._interrupted = False
 
 
-def hand_out(shares: Shares, layout: Layout) -> Any:
+def hand_out(shares: Shares, placement: Placement) -> Any:
     """This rank's rows as an ordinary batch. With fixed towers, each was collated apart, so they stay apart."""
-    if layout.fixed:
+    if placement.fixed:
         return shares
     batch = next(iter(shares.by_tower.values())) if shares.by_tower else batches.rows(shares.stand_in, range(0))
     _handed_out.append((batches.columns(batch), shares))

@@ -18,7 +18,7 @@ from samestep.towers.buffers import SavedBuffers
 from samestep.towers.coupling import Coupling
 from samestep.towers.evaluation import evaluate
 from samestep.towers.forward import Forward, Function, add_pair, sum_and_count
-from samestep.towers.loader import Layout, Loader, hand_out
+from samestep.towers.loader import Loader, Placement, hand_out
 from samestep.towers.setup import check_arguments, fix_the_bits
 from samestep.towers.trailer import Totals
 from samestep.towers.tree import Tree
@@ -81,8 +81,8 @@ class Towers:
         self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
         self._num_good_steps = 0
         num_towers = towers or self.world_size
-        layout = Layout(num_towers, batches.share(num_towers, self.world_size, self.rank), fixed=bool(towers))
-        self._forward = Forward(model, layout, self.device, micro_batch, autocast)
+        placement = Placement(num_towers, batches.share(num_towers, self.world_size, self.rank), fixed=bool(towers))
+        self._forward = Forward(model, placement, self.device, micro_batch, autocast)
         # Gradients get a group of their own, since they overlap with the backward collectives of BatchNorm.
         self._group = dist.new_group() if self.world_size > 1 and not towers else None
         self._reducer: Buckets | Tree | None = None
@@ -107,7 +107,7 @@ class Towers:
         """`batch_size` is the global batch. Options such as `num_workers` go to DataLoader."""
         loader = Loader(
             dataset,
-            self._forward.layout,
+            self._forward.placement,
             batch_size,
             shuffle,
             seed,
@@ -123,8 +123,8 @@ class Towers:
 
     def split(self, batch: Any) -> Any:
         """This rank's rows of a global batch that every rank holds, for loops with no loader."""
-        layout = self._forward.layout
-        return hand_out(layout.cut(batches.num_rows(batch), lambda rows, _: batches.rows(batch, rows)), layout)
+        placement = self._forward.placement
+        return hand_out(placement.cut(batches.num_rows(batch), lambda rows, _: batches.rows(batch, rows)), placement)
 
     @staticmethod
     def sum(local: torch.Tensor) -> torch.Tensor:
@@ -152,7 +152,7 @@ class Towers:
         if result.skipped:
             buffers.restore()
         else:
-            if self._forward.layout.fixed:
+            if self._forward.placement.fixed:
                 buffers.require_unchanged()
             clipping = min(1.0, self.clip_norm / (result.grad_norm + CLIP_EPSILON)) if self.clip_norm else 1.0
             torch._foreach_mul_(flats, clipping / (result.count * self._loss_scale))
@@ -190,13 +190,13 @@ class Towers:
             self._equal.update(added)
             if self._reducer:
                 self._reducer.close()
-            layout = self._forward.layout
-            self._reducer = Tree(trained, layout.num_towers) if layout.fixed else Buckets(trained, self._group)
+            placement = self._forward.placement
+            self._reducer = Tree(trained, placement.num_towers) if placement.fixed else Buckets(trained, self._group)
         return self._reducer
 
     def _backward(self, loss: Function, batch: Any, reducer: Buckets | Tree) -> None:
         reducer.begin()
-        for tower in self._forward.layout.own:
+        for tower in self._forward.placement.own:
             figures = torch.zeros(2, dtype=torch.float64, device=self.device)
             pieces = self._forward.tower(loss, batch, tower, (self.seed, self._identity, self.num_steps))
             with closing(pieces):
@@ -230,7 +230,7 @@ class Towers:
         bad = [tower for tower, row in enumerate(rows) if not all(map(math.isfinite, row))]
         if not bad and not math.isfinite(totals.summed_norm):  # only the sum overflowed
             return [totals.norms.index(max(totals.norms))]
-        if len(bad) > 1 and not self._forward.layout.fixed:
+        if len(bad) > 1 and not self._forward.placement.fixed:
             return self._first_to_send_one(bad, totals.sums)
         return bad
 

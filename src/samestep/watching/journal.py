@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from samestep.findings import Finding, Report, verdict
+from samestep.outcomes import Skipped
 from samestep.render.json import as_json, strict
 from samestep.render.terminal import finding_as_text
 from samestep.rules import judging
@@ -117,9 +118,12 @@ class Journal:
             reason = f"watching failed on rank {broken[0]}"
         elif not num_checks:
             reason = "no optimizer step was seen on all ranks"
-        not_checked = [*self._unwatched, "whether the step equals one device's (use `samestep check`)"]
+        skipped = [
+            *map(Skipped, self._unwatched),
+            Skipped("whether the step equals one device's", "use `samestep check`"),
+        ]
         if self._world_size == 1:
-            not_checked.insert(0, "the ranks against each other (there is only one)")
+            skipped.insert(0, Skipped("the ranks against each other", "there is only one"))
         curves = {
             "loss": self._curve([point.losses for point in self._points]),
             "gradient norm before the reduction": self._curve([point.local_norms for point in self._points]),
@@ -131,7 +135,7 @@ class Journal:
             steps_compared=num_checks,
             findings=tuple(judging.arrange(findings)),
             reason=reason,
-            not_checked=tuple(not_checked),
+            not_checked=tuple(map(str, skipped)),
             machines=({"rank": "0", **self._machine},),
             figures={"curves": curves} if self._points else {},
         )

@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from samestep.recording.events import Collective, LibraryLine, Settings, Site
+from samestep.recording.events import Collective, GroupSettings, LibraryLine, Site
 
 # `local` are a rank's own gradients before any reduction, and `state` is the optimizer's.
 Part = Literal["weights", "buffers", "gradients", "local", "state"]
@@ -29,7 +29,7 @@ class StepFacts:
     busy_seconds: float = 0.0  # before it needed the other ranks
     num_backwards: int = 0  # this and the next count from the start of the run
     num_collectives: int = 0
-    settings: Settings = ()
+    settings: GroupSettings = ()
     site: Site | None = None
     backward_site: Site | None = None
     library: str = ""

@@ -1,7 +1,6 @@
 """Turns the ranks' messages into recordings, so that the rules of `check` can judge them."""
 
 import math
-import re
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -10,8 +9,6 @@ from samestep.recording import events, names
 from samestep.recording.events import Blob, Event, Kind, Site, Sketches, Summary, Value
 from samestep.recording.reader import Process, Recording
 from samestep.watching.messages import NanOrigin, Part, Position, StepDetails, StepSummary
-
-LAST_PART = re.compile(r"[./]?[^./]*$")  # of a path: torch joins its parts with a dot, and TensorFlow with a slash
 
 
 def from_summaries(by_rank: Iterable[Iterable[StepSummary]]) -> Recording:
@@ -159,7 +156,7 @@ def _origin_in_backward(details: StepDetails) -> NanOrigin | None:
     if not non_finite or received_it:
         return None
     last = non_finite[-1]
-    return NanOrigin("a gradient", names.join(names.model_of(last), LAST_PART.sub("", names.path_of(last))))
+    return NanOrigin("a gradient", names.layer_of(last))
 
 
 def _position_events(position: Position, seconds: float, oldest: dict[str, int], world_size: int) -> Iterator[Event]:

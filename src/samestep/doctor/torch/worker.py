@@ -13,7 +13,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.doctor import machine
-from samestep.doctor.messages import Bandwidth, Finished, Survey, Trial, Trying
+from samestep.doctor.messages import Attempt, Bandwidth, Finished, Survey, Trying
 from samestep.doctor.protocol import Reporter
 from samestep.doctor.torch import ops, transport
 
@@ -67,12 +67,12 @@ class Worker(Reporter):
         size = int(os.environ["WORLD_SIZE"])
         if self.gpus:
             torch.cuda.set_device(device)
-        self.say(Trying(self.rank, Trial("join", "joining the process group", backend)))
+        self.say(Trying(self.rank, Attempt("join", "joining the process group", backend)))
         store = {} if rendezvous == "env" else {"store": dist.FileStore(rendezvous, size)}
         dist.init_process_group(backend, rank=self.rank, world_size=size, **store)
         for kind in transport.COLLECTIVES:
             self.attempt("collective", kind, backend, partial(transport.wrong_answers, kind, device))
-        self.say(Trying(self.rank, Trial("collective", "all_reduce", backend)))
+        self.say(Trying(self.rank, Attempt("collective", "all_reduce", backend)))
         self.say(Bandwidth(self.rank, transport.bandwidth(device), size))
 
 

@@ -11,7 +11,7 @@ from samestep.engines.lifecycle import Lifecycle
 from samestep.engines.protocol import Engine, Slots, Tensor
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
-from samestep.recording.events import Settings
+from samestep.recording.events import GroupSettings
 
 Pairs = Sequence[tuple[Tensor, Tensor]]  # a gradient, and its variable
 
@@ -68,11 +68,11 @@ class KerasOptimizer(Engine):
         shared = compat.shared_slots(self.optimizer)
         return {name: {**compat.slots_of(self.optimizer, weight), **shared} for name, weight in self.weights().items()}
 
-    def settings(self) -> Settings:
+    def settings(self) -> GroupSettings:
         rate = compat.learning_rate(self.optimizer)
         return ({} if rate is None else {"lr": float(tf.convert_to_tensor(rate))},)
 
-    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
+    def load(self, state: Mapping[str, Slots] | None, settings: GroupSettings) -> bool:
         """Only into slots that exist. A schedule's rate cannot be set, but follows the loaded count of steps."""
         if not tf.executing_eagerly() or (state is not None and not self._load_state(state)):
             return False
@@ -122,7 +122,7 @@ class GraphOptimizer(KerasOptimizer):
     def gradients(self) -> dict[str, list[Tensor]]:
         return {name: [self.value_of(gradient)] for name, gradient in dict(self._named_gradients()).items()}
 
-    def settings(self) -> Settings:
+    def settings(self) -> GroupSettings:
         rate = compat.learning_rate(self.optimizer)
         if tf.is_tensor(rate):
             rate = self.value_of(rate)

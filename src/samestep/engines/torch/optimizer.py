@@ -14,7 +14,7 @@ from samestep.engines.protocol import Engine, Naming, Slots, Unscaling
 from samestep.probes.patch import Original, Patch
 from samestep.probes.torch import compat
 from samestep.probes.torch.tensors import from_array, overwrite, tensors_in, to_array
-from samestep.recording.events import Settings
+from samestep.recording.events import GroupSettings
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
 Group = dict[str, Any]
@@ -66,7 +66,7 @@ class TorchOptimizer(Engine):
         held = self.optimizer.state
         return {name: _flattened(held[weight]) for name, weight in self.weights().items() if held.get(weight)}
 
-    def settings(self) -> Settings:
+    def settings(self) -> GroupSettings:
         return tuple(_numbers(group) for group in self.optimizer.param_groups)
 
     def unscaling(self) -> Unscaling:
@@ -74,7 +74,7 @@ class TorchOptimizer(Engine):
         scale = getattr(self.optimizer, "grad_scale", None)
         return Unscaling(1.0 if scale is None else float(scale), bool(getattr(self.optimizer, "found_inf", False)))
 
-    def load(self, state: Mapping[str, Slots] | None, settings: Settings) -> bool:
+    def load(self, state: Mapping[str, Slots] | None, settings: GroupSettings) -> bool:
         """All or nothing. A slot of a sharded weight may be given whole, or as this rank's rows."""
         groups = self.optimizer.param_groups
         if len(settings) != len(groups):

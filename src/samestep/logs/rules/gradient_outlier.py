@@ -96,4 +96,4 @@ def _judge(logs: Logs, group: Norms) -> Result:
     )
 
 
-RULE = LogRule(CAUSE, TOPIC, check, precedence=30)
+RULE = LogRule(CAUSE, TOPIC, check, priority=30)

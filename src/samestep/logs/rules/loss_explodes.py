@@ -33,4 +33,4 @@ def check(logs: Logs) -> Iterator[Result]:
         yield divergence.finding(CAUSE, f"{first.series.name} {blows_up}, from {divergence.moment(first)}", LIKELY)
 
 
-RULE = LogRule(CAUSE, TOPIC, check, precedence=20)
+RULE = LogRule(CAUSE, TOPIC, check, priority=20)

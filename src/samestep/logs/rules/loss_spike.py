@@ -124,4 +124,4 @@ def _finding(logs: Logs, found: list[Spikes], severe: bool) -> Finding:
     )
 
 
-RULE = LogRule(CAUSE, TOPIC, check, precedence=40)
+RULE = LogRule(CAUSE, TOPIC, check, priority=40)

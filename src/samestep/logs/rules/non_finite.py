@@ -140,4 +140,4 @@ def _logged_as_zero(logs: Logs, loss: Series) -> Finding:
     )
 
 
-RULE = LogRule(CAUSE, "finite values", check, precedence=50)
+RULE = LogRule(CAUSE, "finite values", check, priority=50)

@@ -136,4 +136,4 @@ def _finding(logs: Logs, bad: Series, good: Series, message: str, severity: Seve
     )
 
 
-RULE = LogRule(CAUSE, TOPIC, check, precedence=10)
+RULE = LogRule(CAUSE, TOPIC, check, priority=10)

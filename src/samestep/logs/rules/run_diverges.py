@@ -51,4 +51,4 @@ def _follows_nan(logs: Logs, step: int) -> bool:
     return any(finding.severity == "error" and (finding.step or 0) <= step for finding in broken)
 
 
-RULE = LogRule(CAUSE, TOPIC, check, precedence=20)
+RULE = LogRule(CAUSE, TOPIC, check, priority=20)

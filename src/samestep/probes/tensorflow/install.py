@@ -7,6 +7,8 @@ from samestep.probes import patch
 from samestep.probes.patch import Patch
 from samestep.probes.session import Session
 
+IMPORTED_LATER = ()  # which Keras a script will import is not known
+
 
 def install(session: Session) -> None:
     def refuse_to_train(reason: str) -> None:

@@ -18,10 +18,10 @@ from samestep.recording.events import (
     FLOAT32_EPSILON,
     Backward,
     Event,
+    GroupSettings,
     Kind,
     Landmark,
     Moment,
-    Settings,
     Site,
     Sketches,
     State,
@@ -64,7 +64,7 @@ class Updater(NamedTuple):
 
     class_name: str
     site: Site | None
-    settings: Settings
+    settings: GroupSettings
 
 
 class Recorder:

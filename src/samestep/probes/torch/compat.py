@@ -16,6 +16,8 @@ JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs
 
 without_function_modes = torch._C.DisableTorchFunction
 
+COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as torch itself
+
 
 class DispatchMode(TorchDispatchMode):
     @classmethod
@@ -149,6 +151,10 @@ def reduction_name(boxed: Any) -> str:
 
 def batches_of_indices(loader: torch.utils.data.DataLoader) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def pin_memory(batch: Any) -> Any:
+    return torch.utils.data._utils.pin_memory.pin_memory(batch)
 
 
 def loss_scale(scaler: Any) -> float:

@@ -10,6 +10,7 @@ from samestep.probes import patch
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import Pacer, Pass
 from samestep.probes.session import Session
+from samestep.probes.torch import compat
 from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
 from samestep.probes.torch.alter.devices import Devices, generator_class
@@ -42,6 +43,8 @@ from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
 from samestep.recording.events import State
+
+IMPORTED_LATER = (compat.COMPILER,)  # by torch, once a script trains. A run that waits for its turn does it meanwhile
 
 
 def install(session: Session) -> None:

@@ -3,12 +3,15 @@
 import sys
 from typing import Any
 
+from samestep.analysis.user_code import Parameter
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.tensorflow import compat
-from samestep.recording.events import Input, Site
+from samestep.recording.events import Input
 from samestep.recording.reader import Process
+
+BATCH_SIZE = Parameter("batch", "batch_size", 0)
 
 
 class Widener:
@@ -16,7 +19,7 @@ class Widener:
         self._session = session
         self._first_step_seen = False
         self._raised: dict[int, int] = {}
-        self._batching_lines: set[Site] = set()
+        self._given_to_datasets: set[str] = set()
 
     @property
     def _may_widen(self) -> bool:
@@ -46,8 +49,7 @@ class Widener:
         self._first_step_seen = True
 
     def _rewrite(self, own: int, whole: int, owner: Any = None, certain: bool = True) -> None:
-        used = constants.names_passed(self._batching_lines)
-        names = constants.raise_batch_size(self._session, own, whole, used, [owner])
+        names = constants.raise_batch_size(self._session, own, whole, self._given_to_datasets, [owner])
         flags = getattr(sys.modules.get("absl.flags"), "FLAGS", {})
         for name in flags:
             value = flags[name].value
@@ -74,12 +76,11 @@ class Widener:
 
     def _placeholder(self, original: Original, dtype: Any, shape: Any = None, name: Any = None) -> Any:
         if isinstance(shape, (list, tuple)) and shape:
-            self._batching_lines.update(self._session.sites.stack())
             shape = [self._grown(shape[0]), *shape[1:]]
         return original(dtype, shape, name)
 
     def _batch(self, original: Original, dataset: Any, batch_size: Any, *args: Any, **kwargs: Any) -> Any:
-        self._batching_lines.update(self._session.sites.stack())
+        self._given_to_datasets |= constants.names_given_as(self._session.sites, BATCH_SIZE)
         return original(dataset, self._grown(batch_size), *args, **kwargs)
 
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import tensorflow as tf
 
+from samestep.analysis.user_code import Parameter
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
@@ -118,7 +119,9 @@ class Devices:
         session = self._session
         count = session.plan.world_size or (len(devices) if devices else session.num_devices)
         if devices and len(devices) != count:
-            names = constants.change_world_size(session, len(devices), count)
+            names = constants.change_world_size(
+                session, len(devices), count, Parameter("MirroredStrategy", "devices", 0)
+            )
             where = "the reference" if session.is_reference else "the recording"
             session.note(
                 "altered", f"{', '.join(names) or 'the devices'} went from {len(devices)} to {count} in {where}"

@@ -9,7 +9,7 @@ from samestep.probes.nudging import nudge
 from samestep.probes.tensorflow.alter.batch_size import Widener
 from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Chance, Draw, Input, Match, Moment, Normalise
-from samestep.recording.names import MODEL
+from samestep.recording.names import MODEL, line_of
 
 
 class Replay:
@@ -69,7 +69,7 @@ class Replay:
             self._widener.widen(len(own), len(array))
         replaced = own is None or array is None or not np.array_equal(own, array)
         if replaced and len(parts) > 1:
-            self._session.guess("input", key.partition("|")[0] or "a placeholder")
+            self._session.guess("input", line_of(key) or "a placeholder")
         self._other_data |= replaced
         return array
 
@@ -99,7 +99,7 @@ class Replay:
         parts = [part for part in self._arrays(Draw, rank, key, index) if part.size]
         if parts and (joined := join(parts, np.zeros_like(own))) is not None:
             if len(parts) > 1:
-                self._session.guess("draw", key.partition("|")[0] or "a random op")
+                self._session.guess("draw", line_of(key) or "a random op")
             return joined, "equal"
         if parts and all(np.array_equal(part, parts[0]) for part in parts) and parts[0].shape == own.shape:
             return parts[0], "equal"

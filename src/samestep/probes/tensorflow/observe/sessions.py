@@ -73,7 +73,7 @@ class Sessions:
         before: dict[str, Held] = {}
         if session.observing:
             self._learn_state(run)
-            before = {} if recorder.began else self._snapshot(evaluate, "train")
+            before = {} if recorder.began else self._variables_now(evaluate, "train")
             feeds, readers = self._feed(run, feeds)
             wanted = self._wanted(run) + readers
         try:
@@ -88,7 +88,7 @@ class Sessions:
         finally:
             for tap in self._draws.taps:
                 tap.rank = None
-            recorder.close_run(lambda: before, lambda: self._snapshot(evaluate, "updated"))
+            recorder.close_run(lambda: before, lambda: self._variables_now(evaluate, "updated"))
 
     def _read(self, graph: Any, fetches: Any, feeds: Any) -> GraphRun:
         def op_of(item: Any) -> Any:
@@ -110,7 +110,7 @@ class Sessions:
         for entry, site in run.state.items():
             self._state[entry] = site or self._state.get(entry) or entry.written_at
 
-    def _snapshot(self, evaluate: Callable[..., Any], moment: Moment) -> dict[str, Held]:
+    def _variables_now(self, evaluate: Callable[..., Any], moment: Moment) -> dict[str, Held]:
         """In a run of its own, or the values would race with the update. A replay then gets the recorded ones."""
         variables = [entry.variable() for entry in self._state]
         held = {

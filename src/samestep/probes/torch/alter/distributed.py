@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from samestep.analysis.user_code import Parameter
 from samestep.probes import constants
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
@@ -19,7 +20,9 @@ from samestep.recording.plan import WORLD_VARIABLE, note_exit, rank_environment
 
 # The parent tells a hang from a slow rank; the script's own limit would only cut that short.
 PATIENCE = timedelta(hours=6)
-SPAWNED_WITH = "SAMESTEP_SPAWNED_WITH"  # tells a worker the variables on the line that started it
+SPAWNED_WITH = "SAMESTEP_SPAWNED_WITH"  # tells a worker the variables that gave the number of workers
+NUM_WORKERS = Parameter("spawn", "nprocs", 2)
+WORLD_SIZE = Parameter("init_process_group", "world_size", 3)
 
 
 class Distributed:
@@ -82,7 +85,7 @@ class Distributed:
         requested = call.arguments.get("nprocs", 1)
         call.arguments["nprocs"] = 1 if self._session.is_reference else requested
         os.environ[WORLD_VARIABLE] = str(call.arguments["nprocs"])
-        os.environ[SPAWNED_WITH] = " ".join(constants.names_passed([self._session.sites.here()]))
+        os.environ[SPAWNED_WITH] = " ".join(constants.names_given_as(self._session.sites, NUM_WORKERS))
         return original(*call.args, **call.kwargs)
 
     def _worker(self, original: Original, function: Any, *args: Any) -> None:
@@ -123,7 +126,7 @@ class Distributed:
             os._exit(0)
         from_environment = os.environ.get("WORLD_SIZE") == str(size)
         os.environ["WORLD_SIZE"] = "1"
-        names = constants.change_world_size(session, size, 1, used=os.environ.get(SPAWNED_WITH, "").split())
+        names = constants.change_world_size(session, size, 1, WORLD_SIZE, os.environ.get(SPAWNED_WITH, "").split())
         if not names and not from_environment and not session.changes.leave_alone:
             session.refuse(f"it hard-codes a world size of {size}")
         session.note("altered", f"{', '.join(names) or 'WORLD_SIZE'} went from {size} to 1 in the reference")

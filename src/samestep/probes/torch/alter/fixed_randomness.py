@@ -8,7 +8,10 @@ from samestep.probes.chance import Generators
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.draws import Feed, Kind
+from samestep.recording import names
 from samestep.recording.events import Match
+
+ALMOST_ONE = 0.999  # a uniform draw that keeps every path, and still lies below 1
 
 
 class FixedRandomness:
@@ -29,9 +32,10 @@ class FixedRandomness:
     def draw(self, key: str, kind: Kind, draw: torch.Tensor, possible: range | None) -> Match:
         with compat.unobserved():
             if kind == "dropout":
-                draw.fill_(0.999 if key.endswith("|rand") else 1)
+                draw.fill_(ALMOST_ONE if names.op_of(key) == "rand" else 1)
                 return "equal"
             if draw.numel() == 1:
-                draw.fill_(0.5 if draw.is_floating_point() else possible.start if possible else 0)
+                lowest = possible.start if possible else 0
+                draw.fill_(0.5 if draw.is_floating_point() else lowest)
                 return "equal"
         return self._then(key, kind, draw, possible) if self._then else ""

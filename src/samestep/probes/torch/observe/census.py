@@ -37,7 +37,8 @@ def take_census(session: Session, number: int, dataset: Any, generators: Generat
     def read_all() -> None:
         # Some datasets have keys other than 0, 1, 2. They get a short census, and nothing is concluded from it.
         try:
-            for fields in map(field_digests, dataset) if isinstance(dataset, IterableDataset) else items():
+            rows = map(field_digests, dataset) if isinstance(dataset, IterableDataset) else items()
+            for fields in rows:
                 samples.append(fields)
                 if len(samples) > MAX_SAMPLES:
                     return

@@ -117,7 +117,9 @@ class Loaders:
         if not session.is_reference or session.muted or session.changes.own_length or loader not in self._created:
             return own
         theirs = session.source.num_batches(*self._created[loader])
-        return own if theirs is None else theirs * (len(session.source.ranks) if session.changes.one_by_one else 1)
+        if theirs is None:
+            return own
+        return theirs * len(session.source.ranks) if session.changes.one_by_one else theirs
 
     def _index_sampler(self, original: Original, loader: DataLoader) -> Any:
         sampler = original(loader)

@@ -76,7 +76,7 @@ class CapturedBatch:
     pickled: bytes | None
 
     def pin_memory(self) -> "CapturedBatch":
-        self.batch = torch.utils.data._utils.pin_memory.pin_memory(self.batch)
+        self.batch = compat.pin_memory(self.batch)
         return self
 
 
