@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from samestep.doctor import examine, machine
-from samestep.doctor.messages import Done, Survey, Trial, Trying
+from samestep.doctor.messages import Attempt, Done, Survey, Trying
 from samestep.doctor.report import report
 from samestep.doctor.stages import Transcript
 from samestep.doctor.visit import Visit
@@ -94,7 +94,7 @@ def test_a_faulty_dynamic_partition_is_named(cli, monkeypatch, workspace):
 
 def test_another_machine_s_crash_and_a_framework_that_cannot_start_are_inconclusive():
     survey = Survey(0, {"system": "Linux"}, num_gpus=0)
-    passed = Done(0, Trial("op", "conv2d", "cuda:0"), [])
+    passed = Done(0, Attempt("op", "conv2d", "cuda:0"), [])
     died = Trying(1, passed.trial)
     found = report(Visit({"torch": Transcript([survey, passed, died])}, across_machines=True))
     assert [rule.status for rule in found.rules] == ["skipped"] * 3
@@ -109,7 +109,7 @@ def test_another_machine_s_crash_and_a_framework_that_cannot_start_are_inconclus
 
 def test_the_first_workaround_that_cures_a_hang_is_named(monkeypatch):
     survey = Survey(0, {"GPUs": "two", "IOMMU": "on", "ACS": "off"}, num_gpus=2)
-    stuck = Trying(1, Trial("collective", "all_reduce", "nccl"))
+    stuck = Trying(1, Attempt("collective", "all_reduce", "nccl"))
 
     def machine_with_bad_shared_memory(folder, framework, arguments, environments, deadline):
         works = arguments[0] == "compute" or "NCCL_SHM_DISABLE" in environments[0]
@@ -125,7 +125,7 @@ def test_the_first_workaround_that_cures_a_hang_is_named(monkeypatch):
 def test_a_corrupt_collective_is_confirmed_only_if_a_workaround_cures_it(monkeypatch, cured_by, confirmed):
     def machine_that_corrupts(folder, framework, arguments, environments, deadline):
         problems = [] if cured_by in environments[0] else ["wrong"]
-        return Transcript([Survey(0, {}, num_gpus=2), Done(1, Trial("collective", "all_reduce", "nccl"), problems)])
+        return Transcript([Survey(0, {}, num_gpus=2), Done(1, Attempt("collective", "all_reduce", "nccl"), problems)])
 
     monkeypatch.setattr(examine, "run_stage", machine_that_corrupts)
     (finding,) = examine.examine(["torch"]).findings

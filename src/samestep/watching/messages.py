@@ -158,8 +158,10 @@ def decode(text: str | bytes) -> Any:
 def _plain(value: Any) -> Any:
     if value is None or isinstance(value, (str, int, float)):
         return value
-    if isinstance(value, (Site, LibraryLine)):
-        return {"@": type(value).__name__, **_plain(value._asdict())}
+    if isinstance(value, Site):
+        return {"@": "Site", "file": value.file, "line": value.line, "library": _plain(value.library)}
+    if isinstance(value, LibraryLine):
+        return {"@": "LibraryLine", **value._asdict()}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):
