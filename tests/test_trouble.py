@@ -178,6 +178,32 @@ def test_the_disk_estimate_counts_what_each_small_tensor_costs(check):
     assert used == pytest.approx(disk_needed([(16, True)] * 102, num_steps=12, num_ranks=2), rel=0.5)
 
 
+STALLS_WHILE_STORING = """
+in_half = torch.bfloat16 != torch.float32
+if in_half and rank == 1:
+    from pathlib import Path
+    real_open = Path.open
+    def open_and_stall(path, mode="r", *args, **kwargs):
+        file = real_open(path, mode, *args, **kwargs)
+        if mode == "xb":
+            print("stalled while storing")
+            dist.barrier()
+            time.sleep(100)
+        return file
+    Path.open = open_and_stall
+elif in_half:
+    dist.barrier()
+    nn.Linear(10, 4).bfloat16()(X.bfloat16())
+"""
+
+
+def test_a_value_that_a_killed_run_left_half_written_is_stored_again(check):
+    """The run in bfloat16 is killed as soon as rank 0 computes in it. The next run stores the same samples."""
+    report = check(script(before=STALLS_WHILE_STORING))
+    assert "stalled while storing" in Path(report.folder, "1-record", "output.log").read_text()
+    assert report.verdict == "same", report.reason
+
+
 def test_the_json_report_of_a_crash_is_written(cli, workspace):
     (workspace / "train.py").write_text("raise ValueError('bad config')")
     assert cli("check", "--json", "report.json", "train.py").returncode == 3

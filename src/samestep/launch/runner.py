@@ -28,6 +28,7 @@ from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import reader
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, exit_statuses, rank_environment
+from samestep.recording.store import Store
 
 # Only Python can be held. A wrapper in another language would do its work beside the run before it.
 DIRECT_PROGRAMS = ("python", "torchrun", "accelerate")
@@ -169,6 +170,7 @@ class Runner:
 
     def _end(self, started: _Started) -> None:
         _kill(started.keeper)
+        Store(self.store).drop_unfinished()
         overlay.keep_downloads(started.folder / "view", self.folder)
         _remove(started.folder / "view")
 

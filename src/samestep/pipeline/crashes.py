@@ -61,7 +61,7 @@ def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
         )
     what = "samestep's replay on 1 rank" if one_rank else "the run under samestep's observers and alterations"
     how = f"runs on for {control.seconds:.0f} s" if control.timed_out else "gets past that point"
-    return f"{what} failed before step {step}, and without them the script {how}. {REPORT}"
+    return f"{what} failed before step {step}, and with the observers off the script {how}. {REPORT}"
 
 
 def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Trouble:

@@ -9,6 +9,7 @@ import xxhash
 from samestep.recording.events import Blob
 
 MAPPED_BYTES = 1 << 20  # a larger tensor is mapped, which saves a copy. Each mapping holds a file open
+UNFINISHED = ".part"
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
@@ -34,14 +35,24 @@ class Store:
         self.folder = folder
 
     def put(self, data: bytes | np.ndarray, name: str | None = None) -> str:
+        """A value gets its name only once it is whole, since a run may be killed at any moment."""
         name = name or digest(data)
-        try:
-            file = (self.folder / name).open("xb")
-        except FileExistsError:
+        if (self.folder / name).exists():
             return name
+        unfinished = self.folder / f"{name}{UNFINISHED}"
+        try:
+            file = unfinished.open("xb")
+        except FileExistsError:
+            return name  # another rank is writing the same value
         with file:
             file.write(data if isinstance(data, bytes) else raw_bytes(data).data)
+        unfinished.replace(self.folder / name)
         return name
+
+    def drop_unfinished(self) -> None:
+        """For when a run is over, so that the next one writes these values again."""
+        for path in self.folder.glob(f"*{UNFINISHED}"):
+            path.unlink()
 
     def get_bytes(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()
