@@ -133,8 +133,12 @@ def test_tensors_are_deleted_unless_asked_for(check):
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
 def test_a_signal_leaves_no_process_and_no_report(workspace, number):
+    # Popen returns only once the daemon has its name, and its parent then leaves it an orphan.
+    daemon = "import subprocess; subprocess.Popen(['sleep', '600'], start_new_session=True)"
     (workspace / "train.py").write_text(
-        "import subprocess, time\nsubprocess.run('setsid sleep 600 &', shell=True)\nprint('ready')\ntime.sleep(600)"
+        "import subprocess, sys, time\n"
+        f"subprocess.run([sys.executable, '-c', {daemon!r}])\n"
+        "print('ready')\ntime.sleep(600)"
     )
     process = subprocess.Popen([sys.executable, "-m", "samestep", "check", "--json", "report.json", "train.py"])
     logs = Path(tempfile.gettempdir())
