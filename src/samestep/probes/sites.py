@@ -88,6 +88,10 @@ def _in_main_package(path: str) -> bool:
     return package is not None and package not in LAUNCHERS and f"-packages{os.sep}{package}" in path
 
 
+def called_by(package: str) -> bool:
+    return caller().f_globals.get("__name__", "").partition(".")[0] == package
+
+
 def caller() -> FrameType:
     """The nearest frame outside the probes."""
     frame = sys._getframe(1)

@@ -451,6 +451,18 @@ class Completed(Event):
 
 
 @dataclass(frozen=True)
+class Race(Event):
+    """`op` used a tensor of an asynchronous collective that the script had not waited for."""
+
+    kind: str
+    started_at: Site | None
+    op: str
+    used_at: Site | None
+    writes: bool
+    subject: str = ""
+
+
+@dataclass(frozen=True)
 class Read(Event):
     """The script took numbers out of a tensor: to log them, or to branch on them."""
 

@@ -32,6 +32,11 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+def is_observed() -> bool:
+    """False inside `unobserved`."""
+    return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
 def leave_modes() -> None:
     while torch._C._len_torch_dispatch_stack():
         torch._C._pop_torch_dispatch_stack(None)
@@ -128,6 +133,12 @@ def mutates(op: Any) -> bool:
     return op._schema.is_mutable
 
 
+def written_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Any]:
+    given = op_arguments(op, args, kwargs)
+    written = (entry.name for entry in op._schema.arguments if entry.alias_info and entry.alias_info.is_write)
+    return [given[name] for name in written if name in given]
+
+
 def latest_node() -> int:
     """The number of the autograd node that belongs to the op being run forward."""
     return torch.autograd._get_sequence_nr() - 1
@@ -170,6 +181,17 @@ def work_of(result: Any) -> Any:
     """The handle on a collective that returned `result`, if it has one."""
     boxed = result[-1] if isinstance(result, tuple) else result
     return None if boxed is None else dist.Work.unbox(boxed)
+
+
+def before_method_of_work(name: str, react: Callable[[Any], None]) -> None:
+    """Tells `react` of each handle that this method is called on."""
+    real = getattr(dist.Work, name)
+
+    def method(work: Any, *args: Any, **kwargs: Any) -> Any:
+        react(work)
+        return real(work, *args, **kwargs)
+
+    setattr(dist.Work, name, method)
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:

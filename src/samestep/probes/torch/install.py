@@ -39,6 +39,7 @@ from samestep.probes.torch.observe.loaders import Loaders
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.ops import Ops
 from samestep.probes.torch.observe.path import Path
+from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
@@ -100,7 +101,8 @@ def _observe(session: Session, devices: Devices) -> None:
     tracer = Tracer(session)
     gradients = Gradients(session, models)
     draws = Draws(session, engines, feed_draw)
-    collectives = Collectives(session, models, gradients, path)
+    races = Races(session, lambda: devices.in_use)
+    collectives = Collectives(session, models, gradients, path, races)
     generator_states = GeneratorStates(session, replay.settle if replay else None)
 
     after_recording: list[Callable[[State], None]] = [gradients.follow]
@@ -139,10 +141,10 @@ def _observe(session: Session, devices: Devices) -> None:
     normalise_by_shard = replay.normalise_by_shard if replay else None
     calls = Calls(session, models, states, lineage, cuts, path, pacer, on_entering, feed_input, normalise_by_shard)
 
-    for probe in (generators, models, gradients, backward_passes, collectives, loaders, calls, draws):
+    for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws):
         patch.apply(probe.patches())
     patch.apply(attach_engines("torch", steps, models.weights_of))
     patch.apply(landmarks(session, states))
     patch.apply(lightning_epochs(pacer))
     calls.__enter__()
-    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer).__enter__()
+    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races).__enter__()

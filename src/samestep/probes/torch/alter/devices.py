@@ -9,7 +9,7 @@ import torch
 
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
-from samestep.probes.sites import caller
+from samestep.probes.sites import called_by
 from samestep.recording.events import EMULATED
 
 FACTORIES = (
@@ -27,7 +27,7 @@ PER_DEVICE = (
 
 
 def called_by_torch() -> bool:
-    return caller().f_globals.get("__name__", "").partition(".")[0] == "torch"
+    return called_by("torch")
 
 
 class Devices:

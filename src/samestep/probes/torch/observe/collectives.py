@@ -13,6 +13,7 @@ from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
+from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.tensors import dtype_name, tensors_in, to_array
 from samestep.recording.events import Collective, Completed
 from samestep.recording.sketch import checksum
@@ -48,11 +49,12 @@ class Fingerprint(NamedTuple):
 
 
 class Collectives:
-    def __init__(self, session: Session, models: Models, gradients: Gradients, path: Path) -> None:
+    def __init__(self, session: Session, models: Models, gradients: Gradients, path: Path, races: Races) -> None:
         self._session = session
         self._models = models
         self._gradients = gradients
         self._path = path
+        self._races = races
         self._numbers: Counter[str] = Counter()
         # A gloo group that is freed waits for its threads while holding the GIL, which they need to let go of our mode.
         self._kept_alive: dict[str, Any] = {}
@@ -77,6 +79,7 @@ class Collectives:
         sent, received = sent_tensors(arguments), tensors_in(args[0])
         entered = self._describe(kind, arguments, sent, received)
         self._note_gradients(entered, sent)
+        self._races.entered(entered, sent, _written(entered, arguments, received, session.rank))
         session.emit(entered)
         # Waiting here, even for an asynchronous call, puts a hung rank at the line that hangs.
         session.in_collective = True
@@ -135,6 +138,14 @@ class Collectives:
                     if held is not None and held.numel() == size and compat.address(held) == address:
                         return name
         return ""
+
+
+def _written(
+    entered: Collective, arguments: dict[str, Any], received: list[torch.Tensor], rank: int
+) -> list[torch.Tensor]:
+    """A broadcast leaves its source's tensor alone."""
+    is_source = entered.kind == "broadcast" and entered.members[arguments.get("root_rank", 0)] == rank
+    return [] if is_source else received
 
 
 def _fingerprint(kind: str, sent: list[torch.Tensor]) -> Fingerprint:

@@ -13,6 +13,7 @@ from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.lineage import Lineage
+from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.trace import Tracer
 from samestep.probes.torch.tensors import tensors_in
@@ -37,6 +38,7 @@ class Ops(compat.DispatchMode):
         lineage: Lineage,
         cuts: Cuts,
         tracer: Tracer,
+        races: Races,
     ) -> None:
         super().__init__()
         self._session = session
@@ -47,17 +49,16 @@ class Ops(compat.DispatchMode):
         self._lineage = lineage
         self._cuts = cuts
         self._tracer = tracer
+        self._races = races
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         session = self._session
         namespace, name, random, mutates = _classify(op)
         if namespace == "c10d":
-            result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))
-            self._lineage.shared(tensors := tensors_in(args))
-            for tensor in tensors:
-                self._states.changed(tensor)
-            return result
+            return self._communicate(op, args, kwargs)
+        if self._races.in_flight and namespace == "aten":
+            self._races.used(op, args, kwargs)
         self._gradients.optimizer_draws |= random and session.in_optimizer
         if namespace not in ("aten", "prim", "profiler") and session.modules:  # a custom kernel
             self._states.used(map(compat.address, tensors_in(args)))
@@ -72,6 +73,13 @@ class Ops(compat.DispatchMode):
             result = self._tracer.run(op, args, kwargs, call) if self._tracer.tracing else call()
             if not session.in_backward:
                 self._after_forward(name, mutates, op.is_view, args, result)
+        return result
+
+    def _communicate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))
+        self._lineage.shared(tensors := tensors_in(args))
+        for tensor in tensors:
+            self._states.changed(tensor)
         return result
 
     def _after_forward(self, name: str, mutates: bool, is_view: bool, args: tuple[Any, ...], result: Any) -> None:
