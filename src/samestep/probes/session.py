@@ -72,8 +72,12 @@ class Session:
 
     @property
     def num_devices(self) -> int:
-        """How many devices the script should find."""
+        """How many devices the script should find, on all its machines together."""
         return self.plan.world_size or int(os.environ.get(WORLD_VARIABLE, DEFAULT_WORLD_SIZE))
+
+    @property
+    def num_nodes(self) -> int:
+        return int(os.environ.get("GROUP_WORLD_SIZE", "1"))
 
     @property
     def changes(self) -> Changes:

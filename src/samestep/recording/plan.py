@@ -94,16 +94,17 @@ class Plan:
         return Plan(**{**fields, "changes": Changes(**fields["changes"])})
 
 
-def rank_environment(rank: int, world_size: int) -> dict[str, str]:
-    """What torchrun tells a worker on one machine. Nothing listens on the port: ranks meet through a file."""
+def rank_environment(rank: int, world_size: int, num_nodes: int = 1) -> dict[str, str]:
+    """What torchrun tells a worker. Nothing listens on the port: ranks meet through a file."""
+    node, local_rank = divmod(rank, world_size // num_nodes)
     return {
         "RANK": str(rank),
-        "LOCAL_RANK": str(rank),
+        "LOCAL_RANK": str(local_rank),
         "ROLE_RANK": str(rank),
-        "GROUP_RANK": "0",
-        "GROUP_WORLD_SIZE": "1",
+        "GROUP_RANK": str(node),
+        "GROUP_WORLD_SIZE": str(num_nodes),
         "WORLD_SIZE": str(world_size),
-        "LOCAL_WORLD_SIZE": str(world_size),
+        "LOCAL_WORLD_SIZE": str(world_size // num_nodes),
         "ROLE_WORLD_SIZE": str(world_size),
         "MASTER_ADDR": "127.0.0.1",
         "MASTER_PORT": "29500",

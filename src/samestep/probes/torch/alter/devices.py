@@ -45,11 +45,16 @@ class Devices:
     def virtual(self) -> bool:
         return not self.num_real
 
+    @property
+    def _are_shared(self) -> bool:
+        """Each emulated machine counts its GPUs from the first."""
+        return not self.virtual and (self.num_real < self._session.num_devices or self._session.num_nodes > 1)
+
     def used(self) -> None:
         self.in_use = True
         if self.virtual:
             self._session.note("altered", EMULATED)
-        elif self.num_real < self._session.num_devices:
+        elif self._are_shared:
             self._session.note("altered", f"{self._session.num_devices} ranks shared {self.num_real} GPU(s)")
             self._session.note("unchecked", "peer-to-peer copies (ranks that share a GPU talk over sockets)")
 
@@ -66,7 +71,7 @@ class Devices:
         return torch.device("cuda") if index is None else torch.device("cuda", index % self.num_real)
 
     def before_communicating(self, rank: int) -> None:
-        if 0 < self.num_real < self._session.num_devices:
+        if self._are_shared:
             # NCCL refuses two ranks on one GPU unless it takes them for different machines.
             os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-{rank}", NCCL_IB_DISABLE="1")
 
@@ -98,7 +103,7 @@ class Devices:
             return original()
         if count := self._session.changes.visible_devices:
             self._session.note("altered", f"the 1-rank run saw {count} GPUs, since the script does not start with one")
-        return count or self._session.num_devices
+        return count or self._session.num_devices // self._session.num_nodes
 
     def _keywords(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if "device" in kwargs:

@@ -11,7 +11,8 @@ import torch
 import torch.distributed as dist
 
 from samestep.analysis.user_code import Parameter
-from samestep.probes import constants
+from samestep.probes import constants, nodes
+from samestep.probes.nodes import Nodes
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import Devices, called_by_torch
@@ -47,11 +48,17 @@ class Distributed:
             Patch("torch.multiprocessing.spawn", "_wrap", self._worker),
         ]
 
-    def _decide(self, requested: int) -> int:
-        """A launcher's own count stands unless the plan has one."""
-        count = self._session.plan.world_size or requested
-        os.environ[WORLD_VARIABLE] = str(count)
-        return count
+    def _decide(self, asked: Nodes) -> Nodes:
+        """A launcher's own count stands unless the plan has one, or this machine is too small for all its nodes."""
+        session = self._session
+        layout = nodes.fitted(asked, session.plan.world_size, nodes.capacity())
+        os.environ[WORLD_VARIABLE] = str(layout.world_size)
+        if layout.count > 1:
+            scaled = "" if layout == asked else f", scaled down from {asked}"
+            scaled = scaled if layout.world_size <= asked.world_size else f", in place of {asked}"
+            session.note("altered", f"{layout} were emulated on this one{scaled}")
+            session.note("unchecked", "what differs between machines, such as their files (all nodes shared this one)")
+        return layout
 
     def _local_world_size(self, original: Original, requested: str) -> int:
         return self._session.num_devices if requested in ("gpu", "auto") else original(requested)
@@ -59,17 +66,19 @@ class Distributed:
     def _launch(self, original: Original, config: Any, entrypoint: Any, args: list[Any], **more: Any) -> Any:
         if self._session.is_reference and "TORCHELASTIC_RUN_ID" in os.environ:
             self._session.refuse("its only worker takes itself for the launcher, and starts workers again")
-        count = self._decide(config.nproc_per_node * config.min_nodes)
+        asked = Nodes(config.min_nodes, config.nproc_per_node)
         if not isinstance(entrypoint, str):
-            config.nproc_per_node, config.min_nodes, config.max_nodes = count, 1, 1
+            if asked.count > 1:
+                self._session.note("unchecked", "node ranks (a launcher that calls a function ran on one node)")
+            config.nproc_per_node = self._decide(Nodes(1, asked.world_size)).world_size
+            config.min_nodes = config.max_nodes = 1
             return original(config, entrypoint, args, **more)
-        workers = {
-            rank: subprocess.Popen(
-                [entrypoint, *(str(arg).replace("${local_rank}", str(rank)) for arg in args)],
-                env={**os.environ, **rank_environment(rank, count)},
-            )
-            for rank in range(count)
-        }
+        layout = self._decide(asked)
+        workers = {}
+        for rank in range(layout.world_size):
+            variables = rank_environment(rank, layout.world_size, layout.count)
+            words = (str(arg).replace("${local_rank}", variables["LOCAL_RANK"]) for arg in args)
+            workers[rank] = subprocess.Popen([entrypoint, *words], env={**os.environ, **variables})
         statuses = []
         while workers:
             time.sleep(0.05)

@@ -30,12 +30,14 @@ def libraries(session: Session) -> list[Patch]:
         for option, default in (("sync_batchnorm", False), ("use_distributed_sampler", True)):
             if hasattr(trainer, "fit"):  # Fabric has neither
                 session.state(option, kwargs.get(option, default))
-        if requested != 1:
+        num_nodes = kwargs.get("num_nodes", 1)
+        if requested != 1 or num_nodes > 1:
             if isinstance(requested, int) and requested > 1:
                 os.environ.setdefault(WORLD_VARIABLE, str(requested))
-            if not session.is_reference and (requested, kwargs.get("num_nodes", 1)) != (session.num_devices, 1):
+            layout = session.num_devices // session.num_nodes, session.num_nodes
+            if not session.is_reference and session.num_nodes == 1 and (requested, num_nodes) != layout:
                 session.note("altered", f"Lightning ran {session.num_devices} devices on one machine")
-            kwargs.update(devices=session.num_devices, num_nodes=1)
+            kwargs.update(devices=layout[0], num_nodes=layout[1])
             if kwargs.get("strategy", "auto") == "auto":  # or one device would take another code path
                 kwargs["strategy"] = "ddp"
         original(trainer, *args, **kwargs)
