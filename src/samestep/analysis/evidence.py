@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
-from samestep.analysis import batch_sizes, divergence, fit, replicas, samples, updates
+from samestep.analysis import batch_sizes, divergence, fit, moves, replicas, samples, updates
 from samestep.analysis.agreement import Agreement
 from samestep.analysis.batch_sizes import BatchSizes
 from samestep.analysis.comparison import Comparison
@@ -132,6 +132,11 @@ class Evidence:
     def batch_grows(self) -> bool:
         return self.batch_sizes is not None and self.batch_sizes.differ
 
+    @property
+    def batch_growth(self) -> float:
+        sizes = self.batch_sizes
+        return sizes.on_all_ranks / sizes.on_one_device if sizes and sizes.differ else 1.0
+
     # The comparison, as the experiments have left it.
 
     @cached_property
@@ -149,7 +154,22 @@ class Evidence:
 
     @cached_property
     def made_good(self) -> bool:
-        return updates.make_good(self.comparison, self._differing)
+        return moves.make_good(self.comparison, self._differing)
+
+    @cached_property
+    def updates(self) -> updates.Judged:
+        """Of the runs as they first were, unless it took an experiment to make their gradients agree."""
+        latest, until = self.comparison, self.agreement.sound_until
+        if latest.candidate is self.recording and latest.baseline is self.reference:
+            return updates.judge(latest, until, self.batch_growth)
+        first = replace(latest, source=self.recording, candidate=self.recording, baseline=self.reference)
+        if latest.baseline is not self.reference:
+            first = replace(first, nudged=())
+        judged = updates.judge(first, until, self.batch_growth)
+        is_shrunk = latest.baseline_changes.gradient_factor != 1  # such a run hardly moves its weights
+        if judged.cut_short != updates.GRADIENTS_DIFFER or judged.proved or is_shrunk:
+            return judged
+        return updates.judge(latest, until, self.batch_growth)
 
     @cached_property
     def _differing(self) -> list[Gap]:

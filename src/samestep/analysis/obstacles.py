@@ -25,9 +25,7 @@ def in_recording(ranks: Recording) -> str:
     if len(ranks.ranks) < ranks.world_size:
         return f"only {len(ranks.ranks)} of {ranks.world_size} ranks reported"
     if not replicas.steps(ranks):
-        return (
-            f"{_who_idled(ranks)} never stepped an optimizer. Check its arguments; updates written by hand are not seen"
-        )
+        return f"{_who_idled(ranks)} never stepped an optimizer, nor updated a module's weights. Check its arguments"
     updates = [update for rank in ranks.ranks for update in rank.of(Update)]
     if all(update.skipped for update in updates):
         return "the loss scaler skipped every step. Raise --steps"
@@ -48,11 +46,12 @@ def other_parameters(evidence: Evidence) -> str:
         if expected is None:
             continue
         by_rank = [replicas.values_at(rank, step, "train", "updated") for rank in evidence.ranks]
+        alone = replicas.values_at(evidence.one, step, "updated") if evidence.one and expected.by_hand else {}
         for name, value in expected.gradients.items():
             if name not in by_rank[0]:
                 return f"the 1-rank run trains {names.dotted(name)}, which rank 0 does not have"
             shape = by_rank[0][name].whole_shape
-            if shape != value.whole_shape:
+            if shape != alone.get(name, value).whole_shape:
                 return (
                     f"{names.dotted(name)} has shape {list(shape)} on {evidence.world_size} ranks and "
                     f"{list(value.whole_shape)} on one. samestep checks data parallelism only"

@@ -53,7 +53,7 @@ def apart(copies: list[Value]) -> bool:
         return not all(norm(value.sketch - first.sketch) <= SAME_COPY * norm(first.sketch) for value in copies[1:])
 
 
-def _holders_apart(by_rank: list[dict[str, Value]], name: str) -> list[int]:
+def holders_apart(by_rank: list[dict[str, Value]], name: str) -> list[int]:
     """The ranks that hold one place of a tensor, if their copies of it differ."""
     for ranks in Layout(by_rank).copies(name):
         if apart([by_rank[rank][name] for rank in ranks]):
@@ -77,7 +77,7 @@ class Drift:
     def odd_ranks(self) -> tuple[int, ...]:
         name = self.names[0]
         values = self.values[name]
-        holders = _holders_apart([{name: value} for value in values], name)
+        holders = holders_apart([{name: value} for value in values], name)
         return tuple(odd_ones({rank: values[rank].blob.digest for rank in holders}))
 
 
@@ -93,7 +93,7 @@ def drifts(recording: Recording, *moments: str) -> Iterator[Drift]:
             by_rank = [values_at(rank, step, moment) for rank in ranks]
             for name, value in by_rank[0].items():
                 on_all_ranks = all(name in values for values in by_rank)
-                if value.kind != "running-statistic" and on_all_ranks and _holders_apart(by_rank, name):
+                if value.kind != "running-statistic" and on_all_ranks and holders_apart(by_rank, name):
                     found.setdefault(name, [values[name] for values in by_rank])
         if found:
             yield Drift(step, found)
@@ -132,7 +132,7 @@ def _is_initial(recording: Recording, drift: Drift, name: str) -> bool:
 def _was_equal_in(recording: Recording, step: int, name: str) -> bool:
     for moment in MOMENTS:
         by_rank = [values_at(rank, step, moment) for rank in recording.ranks]
-        if all(name in values for values in by_rank) and not _holders_apart(by_rank, name):
+        if all(name in values for values in by_rank) and not holders_apart(by_rank, name):
             return True
     return False
 

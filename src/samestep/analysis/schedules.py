@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.replicas import SAME_SETTING
+from samestep.analysis.updates import IMPLEMENTATION
 from samestep.recording.events import Update
 
-IMPLEMENTATION = {"fused", "foreach", "capturable"}
 ZERO = 1e-15  # what is left of a rate that decays to nothing
 SAME_SLOPE = 1e-4  # a slope is a ratio of two small differences
 MAX_STRETCH = 1.5  # a schedule that counts two ranks twice is twice as steep as its scaled rate alone makes it

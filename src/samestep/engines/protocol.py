@@ -49,6 +49,10 @@ class Engine(ABC):
     def settings(self) -> GroupSettings:
         """The numbers that steer the update. The learning rate is `lr`."""
 
+    def group_sizes(self) -> tuple[int, ...]:
+        """How many parameters share each group of settings."""
+        return (len(self.parameters()),)
+
     def load(self, state: Mapping[str, Slots] | None, settings: GroupSettings) -> bool:
         """Replaces the settings, and the state if one is given. Says whether all of them were loaded.
 

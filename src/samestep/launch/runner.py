@@ -195,7 +195,8 @@ class Runner:
 def _fixed_at_start(job: Job) -> Job:
     """A job, without what a waiting process can still be told."""
     changes = Changes(visible_devices=job.plan.changes.visible_devices)
-    return replace(job, plan=replace(job.plan, source="", start_step=1, last_step=None, changes=changes))
+    plan = replace(job.plan, source="", start_step=1, last_step=None, first_seed=None, changes=changes)
+    return replace(job, plan=plan)
 
 
 def _kill(keeper: subprocess.Popen[bytes]) -> None:

@@ -9,7 +9,7 @@ from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
 from samestep.launch.supervisor import Run
 from samestep.pipeline.options import Options
-from samestep.recording.events import Skip
+from samestep.recording.events import FIRST_SEED, Setting, Skip
 from samestep.recording.plan import Changes, Plan
 from samestep.recording.reader import Recording
 
@@ -71,7 +71,8 @@ class Runs:
         plan = replace(self._plans[name], source=name, start_step=steps.start, last_step=steps[-1], changes=changes)
         if side == "ranks":
             return Job(self.options.command, replace(plan, mode="rerun"), num_processes=len(source.ranks))
-        return Job(self.single, replace(plan, mode="reference", world_size=1))
+        seeds = [int(entry.value) for entry in source.ranks[0].of(Setting) if entry.name == FIRST_SEED]
+        return Job(self.single, replace(plan, mode="reference", world_size=1, first_seed=next(iter(seeds), None)))
 
     def run(self, job: Job, title: str, then: Sequence[Job] = ()) -> Run:
         return self._without_ignored(self.launcher.run(job, title, then=then))

@@ -11,15 +11,15 @@ MIN_NODES = 2  # with fewer, a local rank would pass for a global one
 
 
 class Nodes(NamedTuple):
-    count: int
+    number: int
     ranks_each: int
 
     @property
     def world_size(self) -> int:
-        return self.count * self.ranks_each
+        return self.number * self.ranks_each
 
     def __str__(self) -> str:
-        return f"{self.count} machines with {self.ranks_each} rank{'s' if self.ranks_each > 1 else ''} each"
+        return f"{self.number} machines with {self.ranks_each} rank{'s' if self.ranks_each > 1 else ''} each"
 
 
 def capacity() -> int:
@@ -29,7 +29,7 @@ def capacity() -> int:
 
 def fitted(asked: Nodes, world_size: int | None, room: int) -> Nodes:
     """`world_size` is the number of ranks that the check must have, if it has one."""
-    if asked.count == 1 or world_size == 1:
+    if asked.number == 1 or world_size == 1:
         return Nodes(1, world_size or asked.ranks_each)
     if world_size == asked.world_size or (world_size is None and asked.world_size <= room):
         return asked

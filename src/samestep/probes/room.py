@@ -9,6 +9,7 @@ from samestep.probes.session import Session
 from samestep.recording.sketch import WIDTH
 
 GB = 1e9
+GRADIENT_BYTES = 32 << 20  # of each step's gradients are stored, the small tensors first
 BLOCK_BYTES = 4096  # a stored tensor is a file
 ENTRY_BYTES = 250  # the text beside each sketch
 # How often a step mentions a tensor on each rank and in the reference: before and after, and three forms of gradient.
@@ -17,12 +18,13 @@ ENTRIES, ENTRIES_IF_TRAINED = 2, 5
 
 def disk_needed(tensors: Sequence[tuple[int, bool]], num_steps: int, num_ranks: int) -> int:
     """Each tensor is given as its bytes, and whether it changes at every step."""
-    total = 0
+    total = of_gradients = 0
     for size, trained in tensors:
         stored = -(-size // BLOCK_BYTES) * BLOCK_BYTES
         described = (min(size, 4 * WIDTH) + ENTRY_BYTES) * (ENTRIES_IF_TRAINED if trained else ENTRIES)
         total += stored + num_steps * (stored * trained + described * (num_ranks + 1))
-    return total
+        of_gradients += stored * trained
+    return total + num_steps * min(of_gradients, GRADIENT_BYTES)
 
 
 def require_room(session: Session, model: str, tensors: Sequence[tuple[int, bool]], copies_in_memory: int) -> None:

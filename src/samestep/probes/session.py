@@ -54,6 +54,7 @@ class Session:
         self.in_optimizer = False
         self.in_collective = False
         self.past_window = False  # past the compared steps, running only to see whether the ranks hang
+        self.at_release: list[Callable[[], None]] = []  # once the whole plan is known
         self.at_step_end: list[Callable[[], None]] = []
         self.at_finish: list[Callable[[], None]] = []
         self.describe_machine: Callable[[], dict[str, str]] = dict
@@ -87,6 +88,8 @@ class Session:
         """A run that was started early gets its whole plan only now."""
         if self.plan.held:
             self.plan, self.step = plan, plan.start_step
+        while self.at_release:
+            self.at_release.pop()()
 
     @property
     def first_observed_step(self) -> int:

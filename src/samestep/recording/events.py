@@ -20,10 +20,13 @@ Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient",
 # not-rewritten: the name of a variable that holds one rank's batch size, and that the reference left as it was.
 NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half"]
 GuessKind = Literal["batch-size", "world-size", "input", "draw"]
+# Where a weight's first values came from. `copied` are random ones that replaced the tensor's own random start.
+Origin = Literal["drawn", "copied", "constant", "loaded"]
 Moment = Literal["train", "eval", "updated"]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
 Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
+FIRST_SEED = "first seed"  # the Setting with the seed that a process had before the script chose any
 EMULATED = "GPUs were emulated on the CPU"
 
 
@@ -168,6 +171,8 @@ class State(Event):
     values: dict[str, Value]
     site: Site | None = None
     unread: tuple[str, ...] = ()  # after the update: those that no forward pass of the step read as it found them
+    edited: tuple[str, ...] = ()  # after the update: those that the script wrote to itself, since the step began
+    origins: dict[str, Origin] = field(default_factory=dict)  # before the first update
 
 
 @dataclass(frozen=True)
@@ -387,6 +392,18 @@ class Update(Event):
     scale_sites: tuple[Site, ...] = ()  # where the loss scale was loaded, and used
     reduces: bool = False  # the optimizer itself reduces the gradients over the ranks
     draws: bool = False  # it draws random numbers
+    in_half: bool = False  # it computes in half precision
+    by_hand: bool = False  # there is no optimizer: the script writes to the weights itself
+    stored: tuple[str, ...] = ()  # the gradients that lie in the store
+    group_sizes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Handed(Event):
+    """The reference's optimizer took its step with these of the ranks' gradients, and with these settings."""
+
+    gradients: tuple[str, ...]
+    settings: GroupSettings
 
 
 @dataclass(frozen=True)

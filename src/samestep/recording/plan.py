@@ -76,6 +76,7 @@ class Plan:
     # To learn whose a crash is. unobserved: only what lets the script run here. plain: no virtual GPUs either.
     crash_control: Literal["", "unobserved", "plain"] = ""
     fixed_randomness: bool = False  # randomness that cannot be replayed is made equal on all ranks
+    first_seed: int | None = None  # for the framework's generator, until the script sets one
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported
 

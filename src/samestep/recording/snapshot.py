@@ -44,6 +44,12 @@ class Snapshot:
         return update.settings if update else ()
 
     @property
+    def updates(self) -> list[Update]:
+        """Each rank's, or nothing unless all have one."""
+        found = [update for rank in self.ranks if (update := rank.last(Update, self.step))]
+        return found if len(found) == len(self.ranks) else []
+
+    @property
     def generators(self) -> GeneratorState | None:
         """The first rank's."""
         return self.ranks[0].last(GeneratorState, self.step)

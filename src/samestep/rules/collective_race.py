@@ -25,7 +25,9 @@ def check(evidence: Evidence) -> Iterator[Result]:
         step=race.step,
         ranks=tuple(races),
         subjects=subjects([race.subject, race.kind]),
-        locations=at((race.used_at, f"{race.op} uses it before any wait"), (race.started_at, f"starts the {race.kind}")),
+        locations=at(
+            (race.used_at, f"{race.op} uses it before any wait"), (race.started_at, f"starts the {race.kind}")
+        ),
         notes=("a check lets every collective finish at once; in a real run, the result depends on timing",),
         help="keep the handle that the call returns, and wait for it before this use",
     )

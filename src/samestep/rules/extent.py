@@ -2,11 +2,10 @@
 
 from collections.abc import Iterator
 
-from samestep.analysis import updates
 from samestep.analysis.evidence import Evidence
 from samestep.experiments import tracing
 from samestep.outcomes import Passed, Skipped
-from samestep.recording.events import FLOAT32_EPSILON, Update
+from samestep.recording.events import FLOAT32_EPSILON
 from samestep.rules.rule import GRADIENTS, NO_REFERENCE
 
 
@@ -22,8 +21,6 @@ def of_comparison(evidence: Evidence) -> Iterator[Passed | Skipped]:
         yield Skipped(f"steps after {evidence.compared[-1].step} against one device", "those could not be compared")
     if _is_coarse(evidence):
         yield Skipped("differences below the rounding of half-precision weights or reductions")
-    if reason := _why_updates_are_not_compared(evidence):
-        yield Skipped("the update against one device's", reason)
 
 
 def _agreement(evidence: Evidence) -> Passed | Skipped:
@@ -38,19 +35,3 @@ def _agreement(evidence: Evidence) -> Passed | Skipped:
 
 def _is_coarse(evidence: Evidence) -> bool:
     return any(gap.tolerance.epsilon > FLOAT32_EPSILON for gap in evidence.compared)
-
-
-def _why_updates_are_not_compared(evidence: Evidence) -> str:
-    if not evidence.compared:
-        return NO_REFERENCE
-    if evidence.made_good:
-        return ""
-    if evidence.gaps or evidence.what_ifs:
-        return "the gradients differ already"
-    if any(update.draws for update in evidence.first.of(Update)):
-        return "the optimizer draws random numbers"
-    if not updates.start_alike(evidence.comparison, evidence.compared):
-        return "the optimizer's state at the first compared step could not be handed over"
-    if any(gap.ranks[0].settings != gap.reference.settings for gap in evidence.compared):
-        return "from where their settings differ"
-    return "half precision" if _is_coarse(evidence) else ""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 
 from samestep.analysis import (
     fit,
-    gradients,
     scales,
     updates,
 )
@@ -32,8 +31,6 @@ from samestep.rules.phrases import (
 )
 from samestep.rules.rule import GRADIENTS, Rule
 
-SAME_DIRECTION = 0.02  # two updates that are this close once one is scaled differ by that scale alone
-OTHER_SCALE = 0.1  # a factor that comes from the number of ranks is much further from 1
 MOST_OF_IT = 0.9  # tensors that make up this much of a factor's effect stand for the whole gradient
 CLIPPED = "clipping hides this while it binds, so it was measured on a gradient too small to be clipped"
 
@@ -115,8 +112,7 @@ def _inside_the_optimizer(evidence: Evidence) -> Finding | None:
     """An optimizer that reduces the gradients for itself shows their scale in its update only."""
     if not any(update.reduces for update in evidence.first.of(Update)):
         return None
-    steps = updates.comparable(evidence.comparison, evidence.compared)
-    scaled = [(moves.gap, factor) for moves in steps if (factor := _scale_of_update(moves))]
+    scaled = evidence.updates.scaled
     if len(scaled) < updates.MIN_STEPS:
         return None
     gap, factor = scaled[0]
@@ -130,15 +126,6 @@ def _inside_the_optimizer(evidence: Evidence) -> Finding | None:
         locations=at(*((call.site, "combines the ranks' gradients") for call in calls[-1:]), (gap.ranks[0].site, "")),
         help="divide the sum by the number of ranks, once",
     )
-
-
-def _scale_of_update(moves: updates.Moves) -> float | None:
-    fitted = fit.least_squares(moves.observed, [moves.expected], list(moves.expected))
-    if not moves.gap.ranks[0].reduces or fitted is None:
-        return None
-    factor = float(fitted.weights[0])
-    is_parallel = gradients.relative(fitted.total, moves.observed) < SAME_DIRECTION
-    return factor if is_parallel and abs(factor - 1) > OTHER_SCALE else None
 
 
 @dataclass(frozen=True)

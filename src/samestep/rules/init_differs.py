@@ -1,16 +1,17 @@
-"""Replicas start from different weights."""
+"""Replicas start from different weights, or all lack those that one device loads."""
 
 from collections.abc import Iterator
 from dataclasses import replace
 
-from samestep.analysis import replicas
+from samestep.analysis import replicas, start
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.rules.phrases import some, subjects
-from samestep.rules.rule import NO_STEP, Occasion, Rule
+from samestep.rules.rule import NO_REFERENCE, NO_STEP, Occasion, Rule
 
 TOPIC = "initial weights"
+LOADED = "weights that only one device loads"
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
@@ -26,6 +27,35 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield Skipped(TOPIC, NO_STEP)
     else:
         yield Passed(TOPIC if evidence.world_size > 1 else "")
+        if not evidence.watched:
+            yield _against_one_device(evidence)
+
+
+def _against_one_device(evidence: Evidence) -> Result:
+    one = evidence.one
+    if one is None or not evidence.compared:
+        return Skipped(LOADED, NO_REFERENCE)
+    starts = start.compare(evidence.ranks, one)
+    if starts is None:
+        return Skipped(LOADED, "the first step was not compared")
+    if not starts.not_loaded:
+        why = f"{some(starts.unclear)} start otherwise on one device, perhaps at random" if starts.unclear else ""
+        return Skipped(LOADED, why) if why else Passed()
+    name = starts.not_loaded[0]
+    return Finding(
+        RULE.cause,
+        f"one device loads or sets {some(starts.not_loaded)} before it trains, and the ranks do not",
+        step=1,
+        ranks=evidence.all_ranks,
+        subjects=subjects(starts.not_loaded),
+        locations=at(
+            (replicas.in_use(one, 1)[name].written_at, "sets them on one device only"),
+            (evidence.landmark("wrap", 1), "wraps the model, which changes its tensors' names"),
+            (replicas.in_use(evidence.first, 1)[name].written_at, "gives them the values that the ranks keep"),
+        ),
+        help="load the weights into the bare model, before it is wrapped or sharded, and look at the keys left over",
+        variant="not-loaded",
+    )
 
 
 def _finding(evidence: Evidence, drift: replicas.Drift, apart: list[str]) -> Finding:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from samestep.analysis import doubts, updates
+from samestep.analysis import doubts
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments import controls, rounding, tracing
@@ -11,13 +11,11 @@ from samestep.findings import Finding, at
 from samestep.rules.phrases import gap_note, percent, some, subjects
 from samestep.rules.rule import GRADIENTS, Rule
 
-UPDATE_LIMIT = 0.5  # Adam turns honest noise into several percent
-
 
 def what_is_left(evidence: Evidence, open_gaps: list[Gap], allowed: list[Finding]) -> Iterator[Finding]:
     """It is asked last, with what the other rules have left, and with their findings that the user has allowed."""
     excused = {name for finding in allowed for name in finding.subjects}
-    finding = _drift(evidence) or _other_update(evidence)
+    finding = _drift(evidence)
     if finding and not excused.issuperset(finding.subjects):
         yield finding
     if open_gaps and all(finding.step != open_gaps[0].step for finding in allowed):
@@ -71,26 +69,6 @@ def _drift(evidence: Evidence) -> Finding | None:
         subjects=subjects(drift.names),
         locations=at((evidence.update_site(drift.step - 1), "they were equal before this update")),
         help="look for an optimizer that uses the local loss, or draws random numbers",
-    )
-
-
-def _other_update(evidence: Evidence) -> Finding | None:
-    """Equal gradients and settings, and yet another update."""
-    if evidence.gaps or evidence.what_ifs:
-        return None
-    steps = updates.comparable(evidence.comparison, evidence.compared)
-    wrong = [moves for moves in steps if moves.difference > UPDATE_LIMIT]
-    if len(wrong) < updates.MIN_STEPS:
-        return None
-    first = wrong[0]
-    return Finding(
-        RULE.cause,
-        f"the gradients agree, but the update differs from one device's by {percent(first.difference)}",
-        step=first.gap.step,
-        ranks=evidence.all_ranks,
-        subjects=subjects(first.expected),
-        locations=at((first.gap.ranks[0].site, "makes the update")),
-        help="look for an optimizer that takes norms or statistics of a shard, or code that changes weights after it",
     )
 
 

@@ -69,6 +69,9 @@ class TorchOptimizer(Engine):
     def settings(self) -> GroupSettings:
         return tuple(_numbers(group) for group in self.optimizer.param_groups)
 
+    def group_sizes(self) -> tuple[int, ...]:
+        return tuple(len(group["params"]) for group in self.optimizer.param_groups)
+
     def unscaling(self) -> Unscaling:
         """GradScaler sets these two on a fused optimizer, for the length of its step."""
         scale = getattr(self.optimizer, "grad_scale", None)

@@ -14,6 +14,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 FSDP_UNSHARD = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
+DATA_ATTRIBUTE = torch._C.TensorBase.data  # a function mode sees `tensor.data = ...` as a method of this
+
 without_function_modes = torch._C.DisableTorchFunction
 
 COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as torch itself
@@ -63,6 +65,10 @@ def laid_out_like(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     from torch.distributed.tensor import DTensor  # slow to import, and loaded already if there is such a tensor
 
     return DTensor.from_local(rows, whole.device_mesh, whole.placements, shape=whole.shape, stride=whole.stride())
+
+
+def copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return laid_out_like(tensor, local(tensor).clone())
 
 
 def is_row_sharded_only(tensor: torch.Tensor) -> bool:

@@ -15,6 +15,7 @@ from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
 from samestep.probes.torch.alter.devices import Devices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
+from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
 from samestep.probes.torch.alter.float32 import in_float32
 from samestep.probes.torch.alter.gathering import differentiable_gather
@@ -24,6 +25,7 @@ from samestep.probes.torch.alter.model_names import match_names
 from samestep.probes.torch.alter.precision import precision, show_recurrent_dropout
 from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
+from samestep.probes.torch.alter.replay_update import HandOver
 from samestep.probes.torch.alter.replay_weights import force_weights
 from samestep.probes.torch.alter.virtual_gpus import virtual_gpus
 from samestep.probes.torch.generator_state import GeneratorStates
@@ -33,11 +35,13 @@ from samestep.probes.torch.observe.collectives import Collectives
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws, Feed
 from samestep.probes.torch.observe.gradients import Gradients
+from samestep.probes.torch.observe.hand_updates import HandUpdates
 from samestep.probes.torch.observe.landmarks import landmarks
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.loaders import Loaders
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.ops import Ops
+from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
@@ -100,7 +104,7 @@ def _observe(session: Session, devices: Devices) -> None:
     path = Path(session)
     tracer = Tracer(session)
     gradients = Gradients(session, models)
-    draws = Draws(session, engines, feed_draw)
+    draws = Draws(session, engines, pacer, feed_draw)
     races = Races(session, lambda: devices.in_use)
     collectives = Collectives(session, models, gradients, path, races)
     generator_states = GeneratorStates(session, replay.settle if replay else None)
@@ -108,7 +112,8 @@ def _observe(session: Session, devices: Devices) -> None:
     after_recording: list[Callable[[State], None]] = [gradients.follow]
     if replay:
         after_recording.append(partial(force_weights, session, models))
-    states = States(session, models, after_recording)
+    origins = Origins(session)
+    states = States(session, models, origins, after_recording)
 
     before_backward: list[Callable[[], None]] = [
         states.before_backward,
@@ -118,6 +123,7 @@ def _observe(session: Session, devices: Devices) -> None:
     after_creation: list[Callable[[], None]] = []
     after_fetch: list[Callable[[Pass], None]] = [generator_states.step_has_its_data]
     on_entering: list[Callable[[torch.nn.Module], None]] = [generator_states.step_has_its_data]
+    on_entering.append(FirstSeed(session).state)
     if not devices.virtual:
         on_entering.append(partial(show_recurrent_dropout, session))
     if fixed:
@@ -134,17 +140,31 @@ def _observe(session: Session, devices: Devices) -> None:
         on_entering.append(partial(match_names, session, models, states, engines))
 
     feed_batches = RecordedBatches(session, replay).feed if replay else None
-    loaders = Loaders(session, pacer, generators, feed_batches, after_fetch, cuts.fetched)
     backward_passes = BackwardPasses(session, gradients, tracer, before_backward)
-    steps = Steps(session, engines, models, states, gradients, pacer, after_creation)
+    hand_over = HandOver(session) if session.is_reference else None
+    steps = Steps(session, engines, models, states, gradients, pacer, after_creation, hand_over)
+    by_hand = HandUpdates(session, engines, models, steps)
+    loaders = Loaders(session, pacer, generators, feed_batches, by_hand.finish, after_fetch, cuts.fetched)
     feed_input = replay.input if replay else None
     normalise_by_shard = replay.normalise_by_shard if replay else None
-    calls = Calls(session, models, states, lineage, cuts, path, pacer, on_entering, feed_input, normalise_by_shard)
+    calls = Calls(
+        session,
+        models,
+        states,
+        lineage,
+        cuts,
+        path,
+        pacer,
+        on_entering,
+        feed_input,
+        normalise_by_shard,
+        by_hand.before_writing,
+    )
 
-    for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws):
+    for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws, by_hand):
         patch.apply(probe.patches())
     patch.apply(attach_engines("torch", steps, models.weights_of))
     patch.apply(landmarks(session, states))
     patch.apply(lightning_epochs(pacer))
     calls.__enter__()
-    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races).__enter__()
+    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand).__enter__()

@@ -53,7 +53,7 @@ class Distributed:
         session = self._session
         layout = nodes.fitted(asked, session.plan.world_size, nodes.capacity())
         os.environ[WORLD_VARIABLE] = str(layout.world_size)
-        if layout.count > 1:
+        if layout.number > 1:
             scaled = "" if layout == asked else f", scaled down from {asked}"
             scaled = scaled if layout.world_size <= asked.world_size else f", in place of {asked}"
             session.note("altered", f"{layout} were emulated on this one{scaled}")
@@ -68,7 +68,7 @@ class Distributed:
             self._session.refuse("its only worker takes itself for the launcher, and starts workers again")
         asked = Nodes(config.min_nodes, config.nproc_per_node)
         if not isinstance(entrypoint, str):
-            if asked.count > 1:
+            if asked.number > 1:
                 self._session.note("unchecked", "node ranks (a launcher that calls a function ran on one node)")
             config.nproc_per_node = self._decide(Nodes(1, asked.world_size)).world_size
             config.min_nodes = config.max_nodes = 1
@@ -76,7 +76,7 @@ class Distributed:
         layout = self._decide(asked)
         workers = {}
         for rank in range(layout.world_size):
-            variables = rank_environment(rank, layout.world_size, layout.count)
+            variables = rank_environment(rank, layout.world_size, layout.number)
             words = (str(arg).replace("${local_rank}", variables["LOCAL_RANK"]) for arg in args)
             workers[rank] = subprocess.Popen([entrypoint, *words], env={**os.environ, **variables})
         statuses = []

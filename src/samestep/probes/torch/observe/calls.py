@@ -54,6 +54,7 @@ class Calls(TorchFunctionMode):
         on_entering: Sequence[Callable[[nn.Module], None]],
         feed: Feed | None,
         normalise_by_shard: Normaliser | None,
+        before_assigning: Callable[[torch.Tensor], None],
     ) -> None:
         super().__init__()
         self._session = session
@@ -67,6 +68,7 @@ class Calls(TorchFunctionMode):
         self._entries: list[Entry] = []
         self._on_entering = on_entering
         self._normalise_by_shard = normalise_by_shard
+        self._before_assigning = before_assigning
 
     def patches(self) -> list[Patch]:
         return [Patch("torch.nn", "Module.__call__", self._call), Patch("torch", "batch_norm", self._batch_norm)]
@@ -134,8 +136,14 @@ class Calls(TorchFunctionMode):
         kwargs = kwargs or {}
         session = self._session
         name = getattr(function, "__name__", "")
+        if name == "__set__" and function.__self__ is compat.DATA_ATTRIBUTE:
+            self._before_assigning(args[0])
         if session.modules or name in ("__get__", "__set__") or session.in_optimizer or not session.observing:
             return function(*args, **kwargs)
+        return self._outside_a_model(function, name, args, kwargs)
+
+    def _outside_a_model(self, function: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self._session
         if name in ("tolist", "numpy") and 0 < args[0].numel() <= MAX_READ_SIZE:
             with compat.unobserved():
                 self._lineage.read(args[0], *compat.local(args[0]).reshape(-1).tolist())

@@ -124,8 +124,9 @@ class Collectives:
             return
         if self._session.in_backward:
             self._gradients.note_precision(sent[0])
-        if self._session.in_optimizer and "reduce" in entered.kind and len(entered.members) > 1:
-            self._gradients.optimizer_reduces = True
+        if "reduce" in entered.kind and len(entered.members) > 1:
+            self._gradients.reduced_since_backward = True
+            self._gradients.optimizer_reduces |= self._session.in_optimizer
 
     def _subject(self, sent: list[torch.Tensor]) -> str:
         if len(sent) != 1 or self._session.in_backward or not self._session.observing:

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 from samestep.engines.lifecycle import LiveEngines
+from samestep.probes.pacing import Pacer
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
@@ -21,14 +22,16 @@ Feed = Callable[[str, Kind, torch.Tensor, range | None], Match]
 
 
 class Draws:
-    def __init__(self, session: Session, engines: LiveEngines, feed: Feed | None) -> None:
+    def __init__(self, session: Session, engines: LiveEngines, pacer: Pacer, feed: Feed | None) -> None:
         self._session = session
         self._engines = engines
+        self._pacer = pacer
         self._feed = feed
 
     @property
     def _training_began(self) -> bool:
-        return len(self._engines) > 0
+        """A script that updates its weights by hand has no optimizer to show it."""
+        return len(self._engines) > 0 or self._session.step > 1 or self._pacer.latest is not None
 
     def patches(self) -> list[Patch]:
         return [Patch("numpy.random", name, self._numpy) for name in NUMPY_DRAWS]
@@ -49,7 +52,8 @@ class Draws:
         session = self._session
         name = compat.op_name(op)
         # Earlier draws initialise weights and build data, and both are replayed by other means.
-        if not (session.modules or self._training_began):
+        initialises = not len(self._engines) and session.step == 1 and name.endswith("_")
+        if not session.modules and (initialises or not self._training_began):
             return result
         if name == "native_dropout":  # CUDA's dropout returns the output and the mask
             output, mask = result

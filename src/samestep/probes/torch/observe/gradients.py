@@ -39,6 +39,8 @@ class Gradients:
         self.scale_sites: dict[str, Site | None] = {}
         self.optimizer_reduces = False
         self.optimizer_draws = False
+        self.optimizer_in_half = False
+        self.reduced_since_backward = False
 
     def patches(self) -> list[Patch]:
         # Knowing these saves two runs. Any other clip is seen through by shrinking the gradient until it does not bind.
@@ -103,6 +105,7 @@ class Gradients:
 
     def next_part(self) -> None:
         self._num_backwards += 1
+        self.reduced_since_backward = False
 
     @contextmanager
     def computing(self, accumulates: bool) -> Iterator[None]:

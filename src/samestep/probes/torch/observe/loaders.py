@@ -43,6 +43,7 @@ class Loaders:
         pacer: Pacer,
         generators: Generators,
         feed: Feed | None,
+        before_fetch: Callable[[], None],
         after_fetch: Sequence[Callable[[Pass], None]],
         with_batch: Callable[[Pass, Any], None],
     ) -> None:
@@ -55,6 +56,7 @@ class Loaders:
         self._ordinals: Counter[Any] = Counter()
         self._made_at: dict[int, Site | None] = {}  # samplers and datasets
         self._datasets: list[tuple[Any, list[Pass]]] = []
+        self._before_fetch = before_fetch
         self._after_fetch = after_fetch
         self._with_batch = with_batch
         if session.plan.mode != "rerun":
@@ -245,6 +247,7 @@ class Loaders:
 
     def fetch(self, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
         session = self._session
+        self._before_fetch()
         if (latest := self._pacer.latest) and latest.evaluating:
             session.emit(Evaluate(session.step, latest.key))
         try:

@@ -12,12 +12,15 @@ from samestep.probes.torch.observe.collectives import Collectives
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
+from samestep.probes.torch.observe.hand_updates import HandUpdates
 from samestep.probes.torch.observe.lineage import Lineage
+from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.trace import Tracer
 from samestep.probes.torch.tensors import tensors_in
 
+HALF_TYPES = (torch.float16, torch.bfloat16)
 SCALING = {"mul_", "div_", "clamp_", "_foreach_mul_", "_foreach_div_"}
 
 
@@ -39,6 +42,8 @@ class Ops(compat.DispatchMode):
         cuts: Cuts,
         tracer: Tracer,
         races: Races,
+        origins: Origins,
+        hand_updates: HandUpdates,
     ) -> None:
         super().__init__()
         self._session = session
@@ -50,6 +55,8 @@ class Ops(compat.DispatchMode):
         self._cuts = cuts
         self._tracer = tracer
         self._races = races
+        self._origins = origins
+        self._hand_updates = hand_updates
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -57,10 +64,9 @@ class Ops(compat.DispatchMode):
         namespace, name, random, mutates = _classify(op)
         if namespace == "c10d":
             return self._communicate(op, args, kwargs)
-        if self._races.in_flight and namespace == "aten":
-            self._races.used(op, args, kwargs)
-        self._gradients.optimizer_draws |= random and session.in_optimizer
-        if namespace not in ("aten", "prim", "profiler") and session.modules:  # a custom kernel
+        if namespace == "aten":
+            self._before(op, args, kwargs, random, mutates)
+        elif namespace not in ("prim", "profiler") and session.modules:  # a custom kernel
             self._states.used(map(compat.address, tensors_in(args)))
         if namespace != "aten" or session.in_optimizer or not session.observing:
             return op(*args, **kwargs)
@@ -73,7 +79,19 @@ class Ops(compat.DispatchMode):
             result = self._tracer.run(op, args, kwargs, call) if self._tracer.tracing else call()
             if not session.in_backward:
                 self._after_forward(name, mutates, op.is_view, args, result)
+                if session.step == 1 and not session.modules and not op.is_view:
+                    self._origins.follow(name, random, tensors_in(args), tensors_in(result))
         return result
+
+    def _before(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], random: bool, mutates: bool) -> None:
+        """What matters in any step, compared or not, and inside the optimizer too."""
+        if self._races.in_flight:
+            self._races.used(op, args, kwargs)
+        if mutates and self._hand_updates.awaiting:
+            self._hand_updates.before_writing(compat.written_arguments(op, args, kwargs))
+        if self._session.in_optimizer:
+            self._gradients.optimizer_draws |= random
+            self._gradients.optimizer_in_half |= kwargs.get("dtype") in HALF_TYPES
 
     def _communicate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))

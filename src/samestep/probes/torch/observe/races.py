@@ -167,7 +167,12 @@ def _spans(tensors: list[torch.Tensor]) -> list[Span]:
     found = []
     with compat.unobserved():
         for tensor in map(compat.local, tensors):
-            if tensor.layout != torch.strided or tensor.is_nested or not compat.has_values(tensor) or not tensor.numel():
+            if (
+                tensor.layout != torch.strided
+                or tensor.is_nested
+                or not compat.has_values(tensor)
+                or not tensor.numel()
+            ):
                 continue
             length = 1 + sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride()))
             first, width = int(tensor.storage_offset()), tensor.element_size()

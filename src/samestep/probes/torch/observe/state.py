@@ -1,6 +1,7 @@
 """Records each model's weights and buffers around a step, and the lines that write to them."""
 
 from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -9,16 +10,21 @@ from samestep.probes.room import require_room
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
-from samestep.probes.torch.tensors import blob_of, dtype_name, piece_of, sketch_of
+from samestep.probes.torch.observe.origins import Origins
+from samestep.probes.torch.tensors import blob_of, dtype_name, piece_of, sketch_of, to_array
 from samestep.recording.events import Kind, Moment, Site, State, Value
 
 OVERWRITES = {"copy_", "fill_", "zero_"}
 
 
 class States:
-    def __init__(self, session: Session, models: Models, after_recording: Sequence[Callable[[State], None]]) -> None:
+    def __init__(
+        self, session: Session, models: Models, origins: Origins, after_recording: Sequence[Callable[[State], None]]
+    ) -> None:
         self._session = session
         self._models = models
+        self._origins = origins
+        self._edited: set[int] = set()
         self._written: dict[int, tuple[Site | None, bool]] = {}
         self._read: set[int] = set()
         self._overwritten: set[int] = set()
@@ -31,11 +37,12 @@ class States:
         self._taken: dict[tuple[str, Moment], None] = {}
         self._after_recording = after_recording
         per_step = self._taken, self._read, self._overwritten, self._addresses, self._first_weights, self._outdated
-        session.at_step_end += [found.clear for found in per_step]
+        session.at_step_end += [found.clear for found in (*per_step, self._edited)]
         torch.nn.modules.module.register_module_buffer_registration_hook(self._buffer_assigned)
 
     def wrote(self, tensor: torch.Tensor, site: Site | None) -> None:
         self._written[compat.address(tensor)] = site, not self._session.modules
+        self._edited.add(compat.address(tensor))
         self.changed(tensor)
 
     def changed(self, tensor: torch.Tensor) -> None:
@@ -108,18 +115,29 @@ class States:
                 self._check_room(model, [tensor for _, tensor, _ in tensors])
             values = {name: self._value(name, tensor, kind) for name, tensor, kind in tensors}
             addresses = {name: compat.address(tensor) for name, tensor, _ in tensors}
-        unread: list[str] = []
-        if moment == "updated":
-            self._updated.add(model)
-            unread = [name for name, now in addresses.items() if not self._read & {now, self._addresses.get(name)}]
-        else:
-            self._addresses.update(addresses)
-            if model not in self._updated:
-                self._first_weights.update({addresses[name]: model for name, _, kind in tensors if kind == "parameter"})
-        state = State(session.step, moment, model, values, session.sites.here(), tuple(unread))
+            state = State(session.step, moment, model, values, session.sites.here())
+            if moment == "updated":
+                state = self._as_updated(state, addresses)
+            else:
+                state = self._as_found(state, {name: tensor for name, tensor, kind in tensors if kind == "parameter"})
+                self._addresses.update(addresses)
+                self._edited.difference_update(addresses.values())
         session.emit(state)
         for react in self._after_recording:
             react(state)
+
+    def _as_updated(self, state: State, addresses: dict[str, int]) -> State:
+        self._updated.add(state.model)
+        unread = (name for name, now in addresses.items() if not self._read & {now, self._addresses.get(name)})
+        edited = (name for name, now in addresses.items() if now in self._edited)
+        return replace(state, unread=tuple(unread), edited=tuple(edited))
+
+    def _as_found(self, state: State, weights: dict[str, torch.Tensor]) -> State:
+        if state.model not in self._updated:
+            self._first_weights.update({compat.address(weight): state.model for weight in weights.values()})
+        if state.step > 1:
+            return state
+        return replace(state, origins={name: self._origins.of(w, to_array(w)) for name, w in weights.items()})
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:
         if not compat.is_row_sharded_only(tensor):

@@ -3,14 +3,17 @@
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from typing import Protocol
 
 import numpy as np
 import torch
 
+from samestep.analysis.gradients import computed, differing, own_gradient
 from samestep.engines.lifecycle import LiveEngines
 from samestep.engines.protocol import Engine, Listener
 from samestep.probes.optimizer_state import OptimizerStates
 from samestep.probes.pacing import Pacer
+from samestep.probes.room import GRADIENT_BYTES
 from samestep.probes.session import Session
 from samestep.probes.step_end import StepEnd
 from samestep.probes.torch import compat
@@ -19,8 +22,14 @@ from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, piece_of, sketch_of, tensors_in, to_array
 from samestep.recording import names
-from samestep.recording.events import Tally, Update, Value
-from samestep.recording.store import digest
+from samestep.recording.events import Site, Tally, Update, Value
+from samestep.recording.store import describe, digest
+
+
+class AroundUpdate(Protocol):
+    def before_update(self, engine: Engine, own: Update) -> None: ...
+
+    def after_update(self, engine: Engine) -> None: ...
 
 
 class Steps(Listener):
@@ -33,6 +42,7 @@ class Steps(Listener):
         gradients: Gradients,
         pacer: Pacer,
         after_creation: Sequence[Callable[[], None]],
+        hand_over: AroundUpdate | None,
     ) -> None:
         self._session = session
         self._engines = engines
@@ -40,6 +50,7 @@ class Steps(Listener):
         self._states = states
         self._gradients = gradients
         self._after_creation = after_creation
+        self._hand_over = hand_over
         self._step_end = StepEnd(session, pacer, lambda _, event: session.emit(event))
         self._optimizer_states = OptimizerStates(session, _slot, session.emit)
         self._labels: dict[int, str] = {}
@@ -57,6 +68,7 @@ class Steps(Listener):
         self._session.in_optimizer = True
         self._gradients.optimizer_reduces = False
         self._gradients.optimizer_draws = False
+        self._gradients.optimizer_in_half = False
 
     @contextmanager
     def in_closure(self, first: bool) -> Iterator[None]:
@@ -69,6 +81,12 @@ class Steps(Listener):
             self._session.in_optimizer = True
 
     def gradients_ready(self, engine: Engine) -> None:
+        self._take(engine)
+        if self._update and self._hand_over:
+            with compat.unobserved():
+                self._hand_over.before_update(engine, self._update)
+
+    def _take(self, engine: Engine) -> None:
         if self._session.observing:
             with compat.unobserved():
                 self._optimizer_states.before_update(engine)
@@ -77,9 +95,23 @@ class Steps(Listener):
     def update_fails(self, engine: Engine) -> None:
         self._session.in_optimizer = False
         self._update = None
+        if self._hand_over:
+            self._hand_over.after_update(engine)
+
+    def made_by_hand(self, engine: Engine, site: Site | None) -> None:
+        """The weights have changed already."""
+        if self._session.observing:
+            with compat.unobserved():
+                update = self._describe(engine)
+            own = {name: _from_sketch(sketch) for name, sketch in computed(update).items()}
+            self._update = replace(update, site=site, by_hand=True, gradients={**own, **update.gradients})
+            # Gradients that are still the rank's own after a reduction were reduced in copies of them.
+            untouched = not differing(own_gradient(self._update), computed(update))
+            self._gradients.optimizer_reduces = untouched and self._gradients.reduced_since_backward
+        self.update_ends(engine)
 
     def update_skipped(self, engine: Engine) -> None:
-        self.gradients_ready(engine)
+        self._take(engine)
         if self._update:
             self._update = replace(self._update, skipped=True)
         self.update_ends(engine)
@@ -88,10 +120,15 @@ class Steps(Listener):
         session = self._session
         gradients = self._gradients
         session.in_optimizer = False
+        if self._hand_over:
+            self._hand_over.after_update(engine)
         updates = {}
         if self._update:
             updates[session.rank] = replace(
-                self._update, reduces=gradients.optimizer_reduces, draws=gradients.optimizer_draws
+                self._update,
+                reduces=gradients.optimizer_reduces,
+                draws=gradients.optimizer_draws,
+                in_half=gradients.optimizer_in_half,
             )
             self._update = None
         self._step_end.finish(self._label(engine), updates, lambda: self._record_state(engine))
@@ -112,12 +149,14 @@ class Steps(Listener):
         unscaling = engine.unscaling()
         optimised = {self._models.known_name(held) for other in self._engines for held in other.parameters()}
         copies = sorted(gradients.pending() - optimised - set(weights))
+        held = engine.gradients()
+        values = {name: _gradient(gradient, unscaling.divisor) for name, gradient in held.items()}
         return Update(
             session.step,
             self._label(engine),
             session.sites.here(),
             engine.settings(),
-            {name: _gradient(gradient, unscaling.divisor) for name, gradient in engine.gradients().items()},
+            values,
             unclipped={name: gradients.unclipped.pop(name) for name in weights if name in gradients.unclipped},
             parts=gradients.take_parts(weights),
             copies=gradients.take_parts(copies),
@@ -130,7 +169,21 @@ class Steps(Listener):
             skipped=unscaling.overflowed,
             loss_scale=gradients.loss_scale,
             scale_sites=tuple(filter(None, gradients.scale_sites.values())),
+            stored=() if session.replaying else self._store(held, values),
+            group_sizes=engine.group_sizes(),
         )
+
+    def _store(self, held: dict[str, torch.Tensor], values: dict[str, Value]) -> tuple[str, ...]:
+        """For the reference's optimizer. Rounding moves a large tensor's update least, so those are left out first."""
+        sizes = {name: tensor.numel() * tensor.element_size() for name, tensor in held.items()}
+        room, stored = GRADIENT_BYTES, []
+        for name in sorted(sizes, key=sizes.__getitem__):
+            room -= sizes[name]
+            if room < 0:
+                break
+            self._session.store.put(to_array(held[name]), values[name].blob.digest)
+            stored.append(name)
+        return tuple(stored)
 
 
 class StepCounter(Listener):
@@ -155,6 +208,11 @@ def _gradient(gradient: torch.Tensor, divisor: float) -> Value:
     with np.errstate(all="ignore"):
         sketch = sketch_of(gradient, array) / np.float32(divisor)
     return Value(blob, sketch, "gradient", piece=piece_of(gradient))
+
+
+def _from_sketch(sketch: np.ndarray) -> Value:
+    """For a gradient that `autograd.grad` returned, and that no weight holds."""
+    return Value(describe(sketch), sketch.astype(np.float32), "gradient")
 
 
 def _slot(tensor: torch.Tensor) -> tuple[Value, np.ndarray]:

@@ -1,0 +1,58 @@
+"""Compares the weights that the ranks start from with those that one device starts from."""
+
+from dataclasses import dataclass
+
+from samestep.analysis import gradients, replicas
+from samestep.analysis.layout import Layout
+from samestep.recording.events import Origin, State
+from samestep.recording.reader import Process
+
+OTHER_WEIGHTS = 0.02  # well above what a cast to bfloat16 and back leaves
+RANDOM = {"drawn", "copied"}
+# The ranks' origin, and one device's.
+NOT_LOADED = {
+    ("drawn", "loaded"),
+    ("drawn", "copied"),
+    ("drawn", "constant"),
+    ("copied", "loaded"),
+    ("constant", "loaded"),
+    ("constant", "copied"),
+}
+
+
+@dataclass(frozen=True)
+class Starts:
+    """The weights whose first values differ, by what is known of why."""
+
+    not_loaded: list[str]  # one device sets them, and the ranks keep what they were built with
+    random: list[str]
+    unclear: list[str]
+
+    @property
+    def are_equal(self) -> bool:
+        return not (self.not_loaded or self.random or self.unclear)
+
+
+def compare(ranks: list[Process], one: Process) -> Starts | None:
+    """None if the first step was not recorded."""
+    by_rank = [replicas.in_use(rank, 1) for rank in ranks]
+    if not by_rank[0] or not replicas.in_use(one, 1):
+        return None
+    on_ranks, origins, origins_alone = Layout(by_rank).whole(), _origins(ranks[0]), _origins(one)
+    found = Starts([], [], [])
+    for name, alone in replicas.in_use(one, 1).items():
+        theirs = by_rank[0].get(name)
+        if alone.kind not in ("parameter", "frozen") or theirs is None or theirs.whole_shape != alone.whole_shape:
+            continue
+        if not gradients.norm(on_ranks[name] - alone.sketch) > OTHER_WEIGHTS * gradients.norm(alone.sketch):
+            continue
+        pair = origins.get(name), origins_alone.get(name)
+        if pair in NOT_LOADED:
+            found.not_loaded.append(name)
+        else:
+            (found.random if RANDOM.issuperset(pair) else found.unclear).append(name)
+    return found
+
+
+def _origins(process: Process) -> dict[str, Origin]:
+    return {name: origin for state in process.of(State, 1) for name, origin in state.origins.items()}
