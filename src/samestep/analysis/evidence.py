@@ -84,6 +84,11 @@ class Evidence:
         return self.agreement.watched
 
     @property
+    def follows_outputs(self) -> bool:
+        """Whether the probes record what is scored and saved. Those for TensorFlow do not."""
+        return self.first.start.machine.get("framework", "").startswith("torch")
+
+    @property
     def shards(self) -> Shards:
         return Shards(self.ranks)
 

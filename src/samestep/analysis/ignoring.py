@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from samestep.recording import names
-from samestep.recording.events import Event, State, Update
+from samestep.recording.events import Event, Saved, State, Update
 from samestep.recording.reader import Process, Recording
 
 T = TypeVar("T")
@@ -21,7 +21,10 @@ def matches(name: str, pattern: str) -> bool:
 
 
 def tensor_names(recording: Recording) -> list[str]:
-    return list(dict.fromkeys(name for state in recording.everywhere(State) for name in state.values))
+    held = [name for state in recording.everywhere(State) for name in state.values]
+    paths = set(map(names.path_of, held))
+    saved = [key for save in recording.everywhere(Saved) for key in save.tensors if key not in paths]
+    return list(dict.fromkeys(held + saved))
 
 
 def without(recording: Recording, patterns: Collection[str]) -> Recording:
@@ -31,6 +34,8 @@ def without(recording: Recording, patterns: Collection[str]) -> Recording:
     def filtered(event: Event) -> Event:
         if isinstance(event, State):
             return replace(event, values=kept(event.values))
+        if isinstance(event, Saved):
+            return replace(event, tensors=kept(event.tensors))
         if isinstance(event, Update):
             return replace(
                 event,

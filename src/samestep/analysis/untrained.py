@@ -3,11 +3,13 @@
 import math
 import statistics
 from collections import defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass
 
-from samestep.analysis import gradients, replicas
+from samestep.analysis import doubts, gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.recording import names
-from samestep.recording.events import HALF_EPSILONS, Input, Normalise, Update, Value, WrapperCall
+from samestep.recording.events import HALF_EPSILONS, Collective, Input, Normalise, Update, Value, WrapperCall
 from samestep.recording.reader import Process
 
 ROUNDING = 2e-6  # some tens of float32 roundings
@@ -22,6 +24,54 @@ def trained_names(evidence: Evidence) -> set[str]:
 
 def was_handed_inputs(one: Process, step: int) -> bool:
     return any(entry.match == "substituted" for near in (step, step + 1) for entry in one.of(Input, near))
+
+
+@dataclass(frozen=True)
+class Unlike:
+    step: int
+    values: dict[str, Value]
+    had_other_inputs: bool  # so that it proves nothing
+
+
+def first_unlike(evidence: Evidence) -> Unlike | None:
+    """Rounding can send one sample to another code, once. A fault shows again, or parts the replicas."""
+    one = evidence.comparison.one
+    steps = [gap.step for gap in evidence.compared if gap.step < evidence.agreement.finite_until]
+    wrong = [(step, values) for step in steps if one and (values := unlike_one_device(evidence, one, step))]
+    if not wrong:
+        return None
+    # Later inputs may differ because the state does, but not the first.
+    first = Unlike(*wrong[0], _had_other_inputs(evidence, wrong[0][0]))
+    is_no_accident = len(wrong) > 1 or any(replicas.drifts(evidence.recording, "updated", "train"))
+    return first if first.had_other_inputs or is_no_accident else None
+
+
+def _had_other_inputs(evidence: Evidence, step: int) -> bool:
+    gap = next((gap for gap in evidence.gaps if gap.step == step), None)
+    if gap is None:
+        return False
+    return doubts.unmatched_input(evidence, step) is not None or doubts.joins_failed(evidence, gap)
+
+
+def may_follow_a_shard(evidence: Evidence, tensors: Collection[str]) -> bool:
+    """False only if the ranks each computed the same values, and none was given another's."""
+    ranks = evidence.ranks
+    if len({rank.start.pid for rank in ranks}) < 2:
+        return True  # towers may share one copy
+    if any(
+        name in drift.values for drift in replicas.drifts(evidence.recording, "updated", "train") for name in tensors
+    ):
+        return True
+    for calls in zip(*(rank.of(WrapperCall) for rank in ranks)):
+        if any(len({call.buffers.get(name) for call in calls}) > 1 for name in tensors):
+            return True
+    return _broadcasts_by_hand(ranks[0])
+
+
+def _broadcasts_by_hand(rank: Process) -> bool:
+    own_calls = (call for call in rank.of(Collective) if call.step > 1 and call.kind == "broadcast")
+    wrapper_lines = {call.site for call in rank.of(WrapperCall)}
+    return any(call.site not in wrapper_lines for call in own_calls)
 
 
 def unlike_one_device(evidence: Evidence, one: Process, step: int) -> dict[str, Value]:

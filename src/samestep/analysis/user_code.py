@@ -3,6 +3,7 @@
 import ast
 import tokenize
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import NamedTuple
 
 from samestep.recording.events import Site
@@ -56,6 +57,18 @@ class UserCode:
     def sources(self, files: Iterable[str]) -> dict[str, list[str]]:
         """The lines of these files, and of any other that was read."""
         return {file: self._lines(file) for file in [*files, *self._files]}
+
+    def attributes_used(self, files: Iterable[str]) -> set[str]:
+        """The names of all that these files call or read from an object."""
+        found = set()
+        for file in files:
+            with suppress(SyntaxError, ValueError):
+                for node in ast.walk(ast.parse("\n".join(self._lines(file)))):
+                    if isinstance(node, ast.Attribute):
+                        found.add(node.attr)
+                    elif isinstance(node, ast.Call):
+                        found.add(_last_name(node.func))
+        return found
 
     def line(self, site: Site | None) -> str:
         return "".join(self._lines(site.file)[site.line - 1 : site.line]) if site else ""

@@ -37,6 +37,9 @@ class Stage(IntEnum):
     ROUNDING_AFTER_TRACE = auto()
     RECOMPUTE = auto()
     ROW_ORDER = auto()
+    REACH = auto()
+    SCORES = auto()
+    RESTART = auto()
 
 
 @dataclass(frozen=True)
@@ -100,6 +103,12 @@ class Lab(Protocol):
 
     def compare_with_fixed_randomness(self, evidence: Evidence) -> Comparison | None:
         """A new recording and its reference, with the same values for all draws that cannot be replayed."""
+
+    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
+        """A recording that goes on until it has seen the awaited events, and its reference. None if it saw none."""
+
+    def has_errors(self, evidence: Evidence) -> bool:
+        """Whether the verdict is `different` already."""
 
     def recompute(self, traced: Recording) -> tuple[Recomputed, ...]:
         """Runs the ops whose operands were stored on the CPU, in a fresh process."""

@@ -57,7 +57,7 @@ def _run_and_keep(runner: Runner, options: Options, on_interrupt: Callable[[Repo
         if on_interrupt:
             on_interrupt(check.so_far())
         raise
-    files = sorted({file for _, run in runner.history for file in edits.user_files(run.recording)})
+    files = sorted({file for _, run in runner.history for file in run.recording.user_files()})
     if edited := edits.edited_since(began, files):
         reason = f"{', '.join(edited)} changed during the check, so its runs may not be of one program. Run it again"
         return replace(

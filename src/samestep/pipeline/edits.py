@@ -5,15 +5,6 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 
-from samestep.recording.events import Site
-from samestep.recording.reader import Recording
-
-
-def user_files(recording: Recording) -> set[str]:
-    """Those that ran."""
-    sites = (getattr(event, "site", None) for process in recording.processes for event in process.events)
-    return {site.file for site in sites if isinstance(site, Site) and site.file}
-
 
 def edited_since(began_ns: int, files: Iterable[str]) -> list[str]:
     """The script's own writes never reach them."""

@@ -85,6 +85,25 @@ class Laboratory:
             fixed_randomness=True,
         )
 
+    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
+        ranks = self._runs.record_further(awaited, last_step)
+        later = Evidence.of(ranks.recording)
+        agreement, passed = later.agreement, max(evidence.agreement.steps)
+        events = (event for rank in later.ranks for event in rank.events if type(event).__name__ in awaited)
+        if ranks.problem or not any(event.step > passed for event in events) or not agreement.steps:
+            return None
+        last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
+        changes = replace(evidence.comparison.baseline_changes, gradient_factor=1.0)
+        found = Search(self._runs, ranks.recording, last_step, evidence.code).first_that_runs(changes)
+        comparison = replace(later.comparison, baseline=found.run.recording, baseline_changes=found.changes)
+        later = replace(later, reference=found.run.recording, comparison=comparison, code=evidence.code)
+        return later if later.compared else None
+
+    def has_errors(self, evidence: Evidence) -> bool:
+        return any(
+            finding.severity == "error" for finding in judging.judge(evidence, self._runs.options.allow).findings
+        )
+
     def recompute(self, traced: Recording) -> tuple[Recomputed, ...]:
         jobs = [f"{index}:{op.stored}" for index, rank in enumerate(traced.ranks) for op in rank.of(Op) if op.stored]
         if not jobs:

@@ -13,6 +13,7 @@ from samestep.recording.events import FIRST_SEED, Setting, Skip
 from samestep.recording.plan import Changes, Plan
 from samestep.recording.reader import Recording
 
+FURTHER_SECONDS = 60  # beyond the recording's own time, to get to an evaluation or a save
 FULL_EPOCH_SECONDS = 90  # a whole epoch is only tried to clear our skip of a crash, so it gets little time
 
 
@@ -26,6 +27,7 @@ class Runs:
         self._plan = Plan(
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
+        self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
 
     def record(self, fixed_randomness: bool = False) -> Run:
@@ -41,7 +43,15 @@ class Runs:
             run = run if whole.timed_out else whole
         self._plan = replace(plan, fixed_randomness=False)
         self._plans[run.recording.folder.name] = plan
+        self._recording_seconds = run.seconds
         return run
+
+    def record_further(self, awaited: tuple[str, ...], last_step: int) -> Run:
+        plan = replace(self._plan, awaited=awaited, last_step=last_step)
+        seconds = min(self.options.timeout, self._recording_seconds + FURTHER_SECONDS)
+        run = self.launcher.run(Job(self.options.command, plan), "running on to the first evaluation or save", seconds)
+        self._plans[run.recording.folder.name] = self._plan
+        return self._without_ignored(run)
 
     def _in_float32(self, in_half: Run, plan: Plan, half_types: list[str]) -> tuple[Run, Plan]:
         """A float16 run was let finish, since its overflows are faults that float32 would hide."""

@@ -3,11 +3,12 @@
 import os
 from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
 from samestep.probes.session import Session
-from samestep.recording.events import Skip
+from samestep.recording.events import Saved, Scored, Skip, Update
 from samestep.recording.store import digest
 
 TAIL_STEPS = 2  # kept at the end of a shortened pass, where the last, uneven batch is
@@ -56,7 +57,7 @@ class Pacer:
         """Counts an optimizer step, and says whether the run has gone far enough."""
         session = self._session
         if session.replaying:
-            return session.step >= (session.plan.last_step or 0)
+            return session.step >= (session.plan.last_step or 0) and not self._has_a_tail()
         num_left = self._steps_left
         is_compared = session.step >= session.plan.from_step
         self._updates[optimizer] += 1 if is_compared else 0
@@ -66,7 +67,33 @@ class Pacer:
         if len(self._epochs) > 1 and self._second_epoch_began is None:
             self._second_epoch_began = num_left
         # Wait for the last of several optimizers to take its turn.
-        return self._steps_left <= 0 and (self._round_complete() or self._steps_left < -1) and self._seen_enough()
+        if self._steps_left > 0 or not (self._round_complete() or self._steps_left < -1):
+            return False
+        return self._has_waited_enough() if session.plan.awaited else self._seen_enough()
+
+    def _has_a_tail(self) -> bool:
+        """Whether the ranks went on to evaluate or save after the last step of a reference. It follows them there."""
+        session = self._session
+        if not session.is_reference or session.in_tail:
+            return False
+        after = session.step + 1
+        ranks = session.source.ranks
+        trains_on = any(rank.of(Update, after) for rank in ranks)
+        session.in_tail = not trains_on and any(rank.of(kind, after) for rank in ranks for kind in (Scored, Saved))
+        return session.in_tail
+
+    def saw(self, kind: type) -> None:
+        """The first rank to see an awaited event tells the others."""
+        if kind.__name__ in self._session.plan.awaited:
+            with suppress(FileExistsError):
+                (self._session.folder / f"saw-{kind.__name__}").symlink_to(str(self._session.step))
+
+    def _has_waited_enough(self) -> bool:
+        """A step later, every rank has heard."""
+        session = self._session
+        links = [session.folder / f"saw-{name}" for name in session.plan.awaited]
+        saw_all = all(link.is_symlink() and int(os.readlink(link)) < session.step for link in links)
+        return saw_all or session.step >= (session.plan.last_step or 0)
 
     def _end_fetching(self) -> list[Pass]:
         """Notes how many batches each pass gave to this step, and returns those that gave any."""
@@ -117,7 +144,7 @@ class Pacer:
         per_step = current.batches_per_step
         if not per_step or (position - current.fetched_at_step) // per_step < self._steps_left:
             return None
-        if self._second_epoch_began is not None:
+        if self._second_epoch_began is not None and not self._session.plan.awaited:
             return self._epoch_skip if self._session.past_window else None
         # Whole steps are skipped, so that an accumulation window ends where it would have.
         self._epoch_skip = self._agree(current, max(0, (length - position) // per_step - TAIL_STEPS) * per_step)

@@ -54,6 +54,7 @@ class Session:
         self.in_optimizer = False
         self.in_collective = False
         self.past_window = False  # past the compared steps, running only to see whether the ranks hang
+        self.in_tail = False  # a reference is past its last step, running only to evaluate or save
         self.at_release: list[Callable[[], None]] = []  # once the whole plan is known
         self.at_step_end: list[Callable[[], None]] = []
         self.at_finish: list[Callable[[], None]] = []
@@ -210,7 +211,12 @@ class Session:
             time.sleep(1)
         os._exit(0)
 
+    def end_tail(self) -> None:
+        if self.in_tail:
+            self.stop()
+
     def _fail(self, error: BaseException) -> None:
+        self.end_tail()  # all steps were compared, and what it did not get to is listed as not checked
         if not self._ended:
             self._ended = True
             in_collective = self.in_collective or bool(PEER_IS_GONE.search(str(error)))

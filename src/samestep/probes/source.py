@@ -92,6 +92,11 @@ class Source:
         found = same_data or same_line
         return found[min(ordinal, len(found) - 1)].num_batches if found else None
 
+    def only_evaluates(self, own: Loader) -> bool:
+        epochs = (epoch for rank in self.ranks for epoch in rank.of(Epoch) if own.site in epoch.sites)
+        keys = {epoch.key for epoch in epochs if epoch.dataset_size == own.dataset_size}
+        return bool(keys) and keys.isdisjoint(self.training_passes)
+
     def shard_rows(self) -> list[int]:
         """How many samples each rank trains on at once."""
         found = []

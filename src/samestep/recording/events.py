@@ -489,6 +489,42 @@ class Read(Event):
 
 
 @dataclass(frozen=True)
+class Scored(Event):
+    """A model is called without gradients. `key` is the pass that was read last, if any."""
+
+    model: str
+    key: str
+    from_batch: bool  # its input came straight from that pass
+    rows: np.ndarray  # a digest for each row of its first input
+    site: Site | None
+
+
+@dataclass(frozen=True)
+class ScoredByChance(Event):
+    """Random numbers went into the reference's evaluation, and they are not those that the ranks drew."""
+
+
+@dataclass(frozen=True)
+class Reported(Event):
+    """The script printed or logged numbers, some time after a `Scored` and before it trained again."""
+
+    sites: tuple[Site, ...]  # innermost first
+    wording: str  # a digest of the text without its numbers
+    numbers: tuple[str, ...]  # as they were written
+    labels: tuple[str, ...]  # the word before each
+
+
+@dataclass(frozen=True)
+class Saved(Event):
+    """The floating-point tensors that went into a file, by their keys in it. An optimizer's state is left out."""
+
+    site: Site | None
+    path: str  # empty if it is not known, or each rank has its own
+    tensors: dict[str, Value]
+    accumulated: tuple[str, ...] = ()  # those that took in results of collectives over several steps
+
+
+@dataclass(frozen=True)
 class Summary:
     """Figures of a tensor that add up over shards, whichever axis holds the samples. They skip NaN and Inf."""
 

@@ -27,6 +27,11 @@ class Changes:
     reverse: bool = False  # the shards are joined last first
     first_shard: bool = False  # the first shard alone, so that nothing is joined
 
+    # Controls for the reference's scores.
+    spoil_scores: bool = False  # a model that evaluates gives other outputs, to show which numbers follow from them
+    dawdle: bool = False  # it takes longer, to show which numbers are times
+    own_evaluation: bool = False  # evaluations read the script's own loaders
+
     # Suspected causes, removed.
     gradient_factor: float = 1.0  # on each backward pass, so small that no clipping limit binds
     hand_over: bool = False  # the reference is given the ranks' misaligned rows
@@ -69,6 +74,8 @@ class Plan:
     from_step: int = 1
     start_step: int = 1  # a replay takes the script's first step for this one, and loads its snapshot
     last_step: int | None = None
+    # A recording goes on past its steps, as far as `last_step`, until it has seen these events.
+    awaited: tuple[str, ...] = ()
     shorten: bool = True  # skip the middle of long epochs and evaluations
     writable: str = ""  # if set, Python may write only below this folder
     # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
@@ -92,7 +99,8 @@ class Plan:
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "Plan":
-        return Plan(**{**fields, "changes": Changes(**fields["changes"])})
+        awaited = tuple(fields.get("awaited", ()))
+        return Plan(**{**fields, "changes": Changes(**fields["changes"]), "awaited": awaited})
 
 
 def rank_environment(rank: int, world_size: int, num_nodes: int = 1) -> dict[str, str]:

@@ -9,7 +9,18 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from samestep.recording import codec, migrations
-from samestep.recording.events import FORMAT_VERSION, Backward, EpochEnd, Evaluate, Event, Fetch, Note, Start, Update
+from samestep.recording.events import (
+    FORMAT_VERSION,
+    Backward,
+    EpochEnd,
+    Evaluate,
+    Event,
+    Fetch,
+    Note,
+    Site,
+    Start,
+    Update,
+)
 
 E = TypeVar("E", bound=Event)
 
@@ -87,6 +98,11 @@ class Recording:
 
     def everywhere(self, kind: type[E]) -> list[E]:
         return [event for process in self.processes for event in process.of(kind)]
+
+    def user_files(self) -> set[str]:
+        """Those that ran."""
+        sites = (getattr(event, "site", None) for process in self.processes for event in process.events)
+        return {site.file for site in sites if isinstance(site, Site) and site.file}
 
     def notes(self, kind: str) -> list[str]:
         return list(dict.fromkeys(note.text for note in self.everywhere(Note) if note.kind == kind))

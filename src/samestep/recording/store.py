@@ -1,6 +1,7 @@
 """Tensors and pickled samples, each stored once under its digest."""
 
 from collections.abc import Iterable
+from functools import reduce
 from pathlib import Path
 
 import numpy as np
@@ -9,6 +10,7 @@ import xxhash
 from samestep.recording.events import Blob
 
 MAPPED_BYTES = 1 << 20  # a larger tensor is mapped, which saves a copy. Each mapping holds a file open
+LARGE_ODD_NUMBER = 0x9E3779B97F4A7C15
 UNFINISHED = ".part"
 
 
@@ -18,6 +20,19 @@ def raw_bytes(array: np.ndarray) -> np.ndarray:
 
 def digest(data: bytes | np.ndarray) -> str:
     return xxhash.xxh3_128_hexdigest(data if isinstance(data, bytes) else raw_bytes(data).data)
+
+
+def row_digests(array: np.ndarray) -> np.ndarray:
+    """A 64-bit digest for each entry along the first axis."""
+    data = raw_bytes(array).data
+    width = len(data) // max(1, len(array))
+    rows = (xxhash.xxh3_64_intdigest(data[row * width : (row + 1) * width]) for row in range(len(array)))
+    return np.fromiter(rows, np.uint64, len(array))
+
+
+def joined_rows(fields: Iterable[np.ndarray]) -> np.ndarray:
+    """One digest for each sample, from the row digests of its fields."""
+    return reduce(lambda total, rows: total * np.uint64(LARGE_ODD_NUMBER) + rows, fields)
 
 
 def sample_digest(fields: Iterable[str]) -> str:

@@ -15,6 +15,7 @@ GRADIENTS = "gradients against one device"
 # Reasons that several rules give for skipping.
 NO_STEP = "no step was finished"
 NO_REFERENCE = "no step could be compared with a 1-rank run"
+NOT_FOLLOWED = "they are followed in PyTorch only"
 NO_LOADER = "only a data loader can be followed"
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from samestep.analysis import doubts, gradients, replicas, untrained
+from samestep.analysis import gradients, replicas, untrained
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.findings import Finding, at
@@ -25,18 +25,19 @@ class Parted:
 
 def check(evidence: Evidence) -> Iterator[Result]:
     drift = evidence.agreement.drift
-    wrong = _unlike_one_device(evidence)
-    # Later inputs may differ because the state does, but not the first.
-    had_other_inputs = bool(wrong) and _had_other_inputs(evidence, wrong[0].step)
-    parted = None if had_other_inputs else _if_no_accident(evidence, wrong)
+    unlike = untrained.first_unlike(evidence)
+    parted = None
+    if unlike and not unlike.had_other_inputs and untrained.may_follow_a_shard(evidence, unlike.values):
+        how = "follows a shard, where on one device it follows the whole batch"
+        parted = Parted(unlike.step, unlike.values, how, evidence.all_ranks)
     if parted := parted or _between_ranks(evidence) or _between_towers(evidence):
         yield _finding(evidence, parted)
-    elif had_other_inputs:
+    elif unlike and unlike.had_other_inputs:
         yield Skipped(TOPIC, "they differ, but so did the 1-rank run's inputs")
     elif not evidence.compared:
         yield Skipped(TOPIC, NO_REFERENCE)
     else:
-        yield Passed("" if drift else TOPIC)
+        yield Passed("" if drift or unlike else TOPIC)
     if drift and (finding := _in_the_optimizer(evidence, drift)):
         yield finding
 
@@ -78,31 +79,6 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         notes=(gap_note(gap),),
         help="all_reduce what goes into it, then update it the same way on every rank",
     )
-
-
-def _unlike_one_device(evidence: Evidence) -> list[Parted]:
-    one, how = evidence.comparison.one, "follows a shard, where on one device it follows the whole batch"
-    found = []
-    for gap in evidence.compared:
-        if one and gap.step < evidence.agreement.finite_until:
-            found.append(
-                Parted(gap.step, untrained.unlike_one_device(evidence, one, gap.step), how, evidence.all_ranks)
-            )
-    return [parted for parted in found if parted.values]
-
-
-def _had_other_inputs(evidence: Evidence, step: int) -> bool:
-    gap = next((gap for gap in evidence.gaps if gap.step == step), None)
-    return gap is not None and (
-        doubts.unmatched_input(evidence, step) is not None or doubts.joins_failed(evidence, gap)
-    )
-
-
-def _if_no_accident(evidence: Evidence, wrong: list[Parted]) -> Parted | None:
-    """Rounding can send one sample to another code, once. A fault shows again, or parts the replicas."""
-    if len(wrong) > 1 or (wrong and any(replicas.drifts(evidence.recording, "updated", "train"))):
-        return wrong[0]
-    return None
 
 
 def _between_ranks(evidence: Evidence) -> Parted | None:

@@ -9,6 +9,7 @@ from samestep.engines.lifecycle import LiveEngines, attach_engines
 from samestep.probes import patch
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import Pacer, Pass
+from samestep.probes.reports import Reports
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.alter.batch_size import Widener
@@ -27,6 +28,7 @@ from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.alter.replay_update import HandOver
 from samestep.probes.torch.alter.replay_weights import force_weights
+from samestep.probes.torch.alter.score_controls import ScoreControls
 from samestep.probes.torch.alter.virtual_gpus import virtual_gpus
 from samestep.probes.torch.generator_state import GeneratorStates
 from samestep.probes.torch.observe.backward import BackwardPasses
@@ -34,6 +36,7 @@ from samestep.probes.torch.observe.calls import Calls
 from samestep.probes.torch.observe.collectives import Collectives
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws, Feed
+from samestep.probes.torch.observe.evaluations import Evaluations, as_number
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.hand_updates import HandUpdates
 from samestep.probes.torch.observe.landmarks import landmarks
@@ -44,6 +47,7 @@ from samestep.probes.torch.observe.ops import Ops
 from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.races import Races
+from samestep.probes.torch.observe.saves import Saves
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
@@ -115,7 +119,14 @@ def _observe(session: Session, devices: Devices) -> None:
     origins = Origins(session)
     states = States(session, models, origins, after_recording)
 
+    reports = Reports(session, as_number)
+    evaluations = Evaluations(session, pacer, cuts, reports)
+    score_controls = ScoreControls(session, replay)
+
     before_backward: list[Callable[[], None]] = [
+        session.end_tail,
+        evaluations.before_backward,
+        score_controls.before_backward,
         states.before_backward,
         cuts.before_backward,
         partial(path.add, "backward"),
@@ -159,10 +170,13 @@ def _observe(session: Session, devices: Devices) -> None:
         feed_input,
         normalise_by_shard,
         by_hand.before_writing,
+        evaluations,
+        score_controls.output,
     )
 
     for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws, by_hand):
         patch.apply(probe.patches())
+    patch.apply([*reports.patches(), *Saves(session, pacer, lineage, states, by_hand.finish).patches()])
     patch.apply(attach_engines("torch", steps, models.weights_of))
     patch.apply(landmarks(session, states))
     patch.apply(lightning_epochs(pacer))

@@ -15,7 +15,7 @@ from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.batches import batch_tensors, map_batch
 from samestep.probes.torch.observe.samples import CapturedBatch, thaw
 from samestep.probes.torch.tensors import from_array, to_array
-from samestep.recording.events import Collated, Fetch, Site
+from samestep.recording.events import Collated, Fetch, ScoredByChance, Site
 
 
 class Sample(NamedTuple):
@@ -33,6 +33,8 @@ class RecordedBatches:
         readers = [stream for stream in streams if stream]
         if not readers or not all(any(fetch.stored for fetch in stream) for stream in readers):
             return None
+        if self._session.changes.own_evaluation and key not in self._session.source.training_passes:
+            return None
         return self._batches(loader, key, streams)
 
     def _batches(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[CapturedBatch]:
@@ -45,7 +47,11 @@ class RecordedBatches:
         surplus = repeated_samples(self._session.source.ranks, key)
         for fetches in _turns(streams):
             if kept := [sample for sample in self._samples_of(fetches) if not _take(surplus, sample.digest)]:
-                yield CapturedBatch(loader.collate_fn([sample.value for sample in kept]), _digests(kept), None)
+                before = self._replay.fingerprint()
+                batch = loader.collate_fn([sample.value for sample in kept])
+                if self._replay.fingerprint() != before and not self._session.count(ScoredByChance):
+                    self._session.emit(ScoredByChance(self._session.step))
+                yield CapturedBatch(batch, _digests(kept), None)
 
     def _for_training(self, loader: DataLoader, key: str, streams: list[list[Fetch]]) -> Iterator[CapturedBatch]:
         source, changes = self._session.source, self._session.changes

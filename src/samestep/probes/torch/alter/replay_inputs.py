@@ -16,7 +16,7 @@ from samestep.probes.session import Session
 from samestep.probes.torch.alter.row_order import RowOrder
 from samestep.probes.torch.observe.samples import random_state
 from samestep.probes.torch.tensors import from_array, overwrite, to_array
-from samestep.recording.events import Chance, Draw, Input, Match, Normalise
+from samestep.recording.events import Chance, Draw, Input, Match, Normalise, ScoredByChance
 
 
 class Replay:
@@ -46,6 +46,10 @@ class Replay:
     def fed(self, whole: bool, fingerprint_before: tuple[int, bytes]) -> None:
         self._whole_batches = whole
         self.collates_at_random = self.fingerprint() != fingerprint_before
+
+    def after_scoring(self) -> None:
+        if self._generators.fingerprint() != self._baseline and not self._session.count(ScoredByChance):
+            self._session.emit(ScoredByChance(self._session.step))
 
     def before_backward(self) -> None:
         self.note_chance()

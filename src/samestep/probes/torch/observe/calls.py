@@ -14,12 +14,13 @@ from samestep.probes.torch import compat
 from samestep.probes.torch.batches import map_batch
 from samestep.probes.torch.module_tree import WRAPPERS, has_class
 from samestep.probes.torch.observe.cuts import Cuts
+from samestep.probes.torch.observe.evaluations import Evaluations
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.models import Entry, Models
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
-from samestep.recording.events import Evaluate, Input, Match, Normalise, WrapperCall
+from samestep.recording.events import Evaluate, Input, Match, Normalise, Scored, WrapperCall
 from samestep.recording.names import LOOSE
 
 # Lightning calls `training_step` through the module on several devices, and directly on one.
@@ -55,6 +56,8 @@ class Calls(TorchFunctionMode):
         feed: Feed | None,
         normalise_by_shard: Normaliser | None,
         before_assigning: Callable[[torch.Tensor], None],
+        evaluations: Evaluations,
+        after_scoring: Callable[[Scored, Any], Any],
     ) -> None:
         super().__init__()
         self._session = session
@@ -69,6 +72,8 @@ class Calls(TorchFunctionMode):
         self._on_entering = on_entering
         self._normalise_by_shard = normalise_by_shard
         self._before_assigning = before_assigning
+        self._evaluations = evaluations
+        self._after_scoring = after_scoring
 
     def patches(self) -> list[Patch]:
         return [Patch("torch.nn", "Module.__call__", self._call), Patch("torch", "batch_norm", self._batch_norm)]
@@ -84,11 +89,18 @@ class Calls(TorchFunctionMode):
         entry = self._models.entry(module)
         if entry.stateful:
             self._path.add(entry.name)
-        if not self._entries:
-            if not entry.stateful:  # a loss or a transform: its ops are watched like the script's own
-                return original(module, *args, **kwargs)
-            if not session.in_backward:
-                args, kwargs = self._enter_model(module, entry, (args, kwargs))
+        if not self._entries and not entry.stateful:  # a loss or a transform: its ops are watched like the script's
+            return original(module, *args, **kwargs)
+        if self._entries or session.in_backward:
+            return self._inside(entry, original, module, args, kwargs)
+        args, kwargs = self._enter_model(module, entry, (args, kwargs))
+        if torch.is_grad_enabled() or not session.observing:
+            return self._inside(entry, original, module, args, kwargs)
+        call = self._evaluations.entered(entry.model, (args, kwargs))
+        return self._after_scoring(call, self._inside(entry, original, module, args, kwargs))
+
+    def _inside(self, entry: Entry, original: Original, module: nn.Module, args: Any, kwargs: Any) -> Any:
+        session = self._session
         self._entries.append(entry)
         session.modules.append(entry.name)
         try:

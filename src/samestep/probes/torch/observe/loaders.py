@@ -119,7 +119,9 @@ class Loaders:
         if not session.is_reference or session.muted or session.changes.own_length or loader not in self._created:
             return own
         theirs = session.source.num_batches(*self._created[loader])
-        if theirs is None:
+        if theirs is None or (
+            session.changes.own_evaluation and session.source.only_evaluates(self._created[loader][0])
+        ):
             return own
         return theirs * len(session.source.ranks) if session.changes.one_by_one else theirs
 

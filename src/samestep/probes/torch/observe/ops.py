@@ -95,7 +95,7 @@ class Ops(compat.DispatchMode):
 
     def _communicate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))
-        self._lineage.shared(tensors := tensors_in(args))
+        self._lineage.shared(tensors := tensors_in(args), is_reduced="broadcast" not in compat.op_name(op))
         for tensor in tensors:
             self._states.changed(tensor)
         return result

@@ -45,6 +45,9 @@ class States:
         self._edited.add(compat.address(tensor))
         self.changed(tensor)
 
+    def written_at(self, tensor: torch.Tensor) -> Site | None:
+        return self._written.get(compat.address(tensor), (None, False))[0]
+
     def changed(self, tensor: torch.Tensor) -> None:
         """Weights that change after a model's first forward pass, and before it trains, show that to be a trial."""
         if self._first_weights and (model := self._first_weights.get(compat.address(tensor))):
