@@ -77,6 +77,7 @@ HELP: Table = {
     ("hyperparameter-differs", "loss-scale"): (
         "give the GradScaler the same state on every rank: DDP spreads only the model's"
     ),
+    ("rng-shared", "loader"): "",
     "rng-shared": "seed each rank differently once the model is built: torch.manual_seed(seed + rank)",
     "stale-gradient": (
         "call zero_grad() on every replica before each step; an optimizer clears only the parameters that it holds"

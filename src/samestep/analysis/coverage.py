@@ -1,13 +1,16 @@
 """How an epoch on all ranks together compares with one device's."""
 
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from samestep.analysis import samples
 from samestep.analysis.samples import Pass
 from samestep.recording.events import Census
 from samestep.recording.reader import Process
 
+FEW_TWINS = 0.02  # real data holds some samples twice, and those are no repeats
 SAMPLING_LUCK = 0.9  # how far two draws with replacement may differ in their share of distinct samples
 
 
@@ -19,8 +22,12 @@ class Reading:
     num_distinct: int
 
     @staticmethod
-    def of(read: Sequence[Hashable]) -> "Reading":
-        return Reading(len(read), len(set(read)))
+    def of(read: np.ndarray) -> "Reading":
+        in_order = np.sort(read)
+        return Reading(read.size, read.size - int(np.count_nonzero(in_order[1:] == in_order[:-1])))
+
+    def but_for(self, num_twins: int) -> "Reading":
+        return Reading(self.num_read, min(self.num_read, self.num_distinct + num_twins))
 
     @property
     def num_repeats(self) -> int:
@@ -32,6 +39,7 @@ class Coverage:
     on_all_ranks: Reading
     on_one_device: Reading | None
     global_batch: int
+    is_assumed_disjoint: bool = False  # each rank has a dataset of its own, and not all of it could be read
 
     def is_a_remainder(self, count: int, of: int) -> bool:
         """Whether so few samples are what padding or dropping the last batch comes to. Half a tiny dataset is not."""
@@ -54,51 +62,56 @@ class Coverage:
 class _Epoch:
     """What all ranks read, named so that one sample has one name on all of them."""
 
-    read: list[Hashable]
-    by_content: bool = False  # the names are a census's rows, and not indices
+    read: np.ndarray
+    by_content: bool = False  # the names are digests, and not indices
+    is_assumed_disjoint: bool = False
 
 
 def coverage(passes: Sequence[Pass], ranks: Sequence[Process], reference: Process | None) -> Coverage | None:
     key = passes[0].epoch.key
     if len(passes) < 2 or not passes[0].epoch.batched or samples.is_sliced(ranks, key):
         return None
-    epoch = _whole_epoch(passes)
+    epoch = _from_indices(passes) if all(entry.order for entry in passes) else _from_streams(passes)
     if epoch is None:
         return None
     one_devices_pass = samples.find_pass(reference, key) if reference else None
-    alone = _on_one_device(one_devices_pass, epoch.by_content) if one_devices_pass else []
+    own = _on_one_device(one_devices_pass, epoch.by_content) if one_devices_pass else None
+    together, alone = Reading.of(epoch.read), Reading.of(own) if own is not None and own.size else None
+    if alone and epoch.by_content and alone.num_repeats <= FEW_TWINS * alone.num_read:
+        together, alone = together.but_for(alone.num_repeats), alone.but_for(alone.num_repeats)
     global_batch = sum(len(entry.fetches[0].samples) for entry in passes)
-    return Coverage(Reading.of(epoch.read), Reading.of(alone) if alone else None, global_batch)
+    return Coverage(together, alone, global_batch, epoch.is_assumed_disjoint)
 
 
-def _whole_epoch(passes: Sequence[Pass]) -> _Epoch | None:
-    orders = [entry.order.indices.tolist() for entry in passes if entry.order]
-    censuses = [entry.census for entry in passes if entry.census and entry.census.samples]
-    if len(censuses) < len(passes):
-        censuses = []
-    if len(orders) == len(passes):
-        return _from_indices(orders, censuses, one_size=len({entry.epoch.dataset_size for entry in passes}) == 1)
-    return _from_streams(passes, censuses)
-
-
-def _from_streams(passes: Sequence[Pass], censuses: list[Census]) -> _Epoch | None:
+def _from_streams(passes: Sequence[Pass]) -> _Epoch | None:
     if all(entry.ended for entry in passes):
-        return _Epoch([sample for entry in passes for sample in entry.samples])
+        read = [Census.name_of((sample,)) for entry in passes for sample in entry.samples]
+        return _Epoch(np.array(read, np.uint64))
     # A stream's census is what that rank reads. A dataset behind an endless sampler is the same on all of them.
-    if censuses and all(entry.is_stream for entry in passes) and all(census.complete for census in censuses):
-        return _Epoch([row for census in censuses for row in census.samples], by_content=True)
-    return None
+    by_rank = [names for entry in passes if entry.is_stream and (names := _names(entry)) is not None]
+    return _Epoch(np.concatenate(by_rank), by_content=True) if len(by_rank) == len(passes) else None
 
 
-def _from_indices(orders: list[list[int]], censuses: list[Census], one_size: bool) -> _Epoch:
+def _from_indices(passes: Sequence[Pass]) -> _Epoch:
+    orders = [entry.order.indices for entry in passes if entry.order]
+    censuses = [entry.census for entry in passes if entry.census]
+    disjoint = np.concatenate([order * len(orders) + rank for rank, order in enumerate(orders)])
+    if len(censuses) < len(passes) or not all(census.samples for census in censuses):
+        return _Epoch(disjoint, is_assumed_disjoint=True)
     # A dataset that ignores its index and samples at random gives one sample for every index.
-    if censuses and all(len(set(census.samples)) > 1 for census in censuses):
-        if one_size and _begin_alike(censuses):
-            return _Epoch([index for order in orders for index in order])
-        pairs = list(zip(orders, censuses))
-        if all(_holds(census, order) and all(census.samples[0]) for order, census in pairs):
-            return _Epoch([census.samples[index] for order, census in pairs for index in order], by_content=True)
-    return _Epoch([(rank, index) for rank, order in enumerate(orders) for index in order])
+    if any(len(set(census.samples)) == 1 for census in censuses):
+        return _Epoch(disjoint)
+    if len({entry.epoch.dataset_size for entry in passes}) == 1 and _begin_alike(censuses):
+        return _Epoch(np.concatenate(orders))
+    return _from_names(passes) or _Epoch(disjoint, is_assumed_disjoint=True)
+
+
+def _from_names(passes: Sequence[Pass]) -> _Epoch | None:
+    by_rank = [read for entry in passes if (read := _read_by_name(entry)) is not None]
+    bases = {entry.contents.base if entry.contents else "" for entry in passes}
+    if len(by_rank) < len(passes) or len(bases) > 1 or len({bool(entry.contents) for entry in passes}) > 1:
+        return None
+    return _Epoch(np.concatenate(by_rank), by_content=bases == {""})
 
 
 def _begin_alike(censuses: list[Census]) -> bool:
@@ -106,16 +119,27 @@ def _begin_alike(censuses: list[Census]) -> bool:
     return len({census.samples[:common] for census in censuses}) == 1
 
 
-def _holds(census: Census, order: list[int]) -> bool:
-    return all(0 <= index < len(census.samples) for index in order)
+def _names(entry: Pass) -> np.ndarray | None:
+    """Of all the samples of its dataset. A random field would leave samples alike that are not."""
+    census = entry.census
+    if entry.contents and (entry.contents.base or (census and all(census.samples[0]))):
+        return entry.contents.names
+    if census and census.complete and census.samples and all(census.samples[0]):
+        return np.array(list(map(Census.name_of, census.samples)), np.uint64)
+    return None
 
 
-def _on_one_device(alone: Pass, by_content: bool) -> Sequence[Hashable]:
-    """What one device would read in an epoch, left to itself. Empty if that is not known."""
-    census = alone.census if alone.census and alone.census.complete else None
+def _read_by_name(entry: Pass) -> np.ndarray | None:
+    names = _names(entry)
+    if names is None or entry.order is None:
+        return None
+    indices = entry.order.indices
+    return names[indices] if ((indices >= 0) & (indices < len(names))).all() else None
+
+
+def _on_one_device(alone: Pass, by_content: bool) -> np.ndarray | None:
+    """What one device would read in an epoch, left to itself."""
     if alone.order is None:
-        return census.samples if census and alone.is_stream else []
-    order = alone.order.indices.tolist()
-    if census and by_content and _holds(census, order):
-        return [census.samples[index] for index in order]
-    return order
+        return _names(alone) if alone.is_stream else None
+    read = _read_by_name(alone) if by_content else None
+    return alone.order.indices if read is None else read

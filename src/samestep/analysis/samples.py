@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from samestep.recording.events import (
     Backward,
     Census,
+    Contents,
     Draw,
     Epoch,
     EpochEnd,
@@ -34,6 +35,7 @@ class Pass:
     census: Census | None
     ended: bool
     skipped: bool
+    contents: Contents | None = None
 
     @property
     def samples(self) -> list[str]:
@@ -55,6 +57,7 @@ def find_pass(process: Process, key: str) -> Pass | None:
         next((census for census in process.of(Census) if census.dataset == epoch.dataset), None),
         any(end.key == key for end in process.of(EpochEnd)),
         any(skip.key == key for skip in process.of(Skip)),
+        next((found for found in process.of(Contents) if found.dataset == epoch.dataset), None),
     )
 
 
@@ -79,6 +82,19 @@ def read_alongside(ranks: Sequence[Process]) -> list[list[Pass]]:
         if len(found) == len(ranks) and found[0].epoch.step == main[0].epoch.step and all(e.fetches for e in found):
             by_dataset.setdefault(found[0].epoch.dataset, found)
     return [found for dataset, found in by_dataset.items() if dataset != main[0].epoch.dataset]
+
+
+def later_passes(ranks: Sequence[Process]) -> list[list[Pass]]:
+    """Each rank's pass, for those that begin after the first: later epochs, and loaders that join or take over."""
+    main = first_epoch(ranks)
+    by_key = (passes(ranks, key) for key in ranks[0].training_passes()) if main else ()
+    on_all = (found for found in by_key if len(found) == len(ranks) and all(entry.fetches for entry in found))
+    return [found for found in on_all if found[0].epoch.step > main[0].epoch.step]
+
+
+def is_one_batch(entry: Pass) -> bool:
+    """A dataset that a step takes whole, such as a set of prototypes, is the same on one device too."""
+    return len(entry.fetches[0].samples) == entry.epoch.dataset_size
 
 
 def two_epochs(process: Process) -> tuple[Pass, Pass] | None:

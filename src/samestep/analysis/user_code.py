@@ -8,6 +8,8 @@ from typing import NamedTuple
 
 from samestep.recording.events import Site
 
+MAX_LINES_BACK = 12
+
 
 class Parameter(NamedTuple):
     function: str
@@ -72,6 +74,18 @@ class UserCode:
 
     def line(self, site: Site | None) -> str:
         return "".join(self._lines(site.file)[site.line - 1 : site.line]) if site else ""
+
+    def index_set_at(self, site: Site | None) -> Site | None:
+        """The nearest line above that gives a value to a variable with which this one indexes."""
+        statement = self.statement(site)
+        if site is None or statement is None:
+            return None
+        used = _names_in(node.slice for node in ast.walk(statement) if isinstance(node, ast.Subscript))
+        for line in range(site.line - 1, max(0, site.line - MAX_LINES_BACK), -1):
+            earlier = self.statement(Site(site.file, line))
+            if isinstance(earlier, ast.Assign) and used & _names_in(earlier.targets):
+                return Site(site.file, line)
+        return None
 
     def statement(self, site: Site | None) -> ast.stmt | None:
         """The line's statement, if it is all on that line."""

@@ -71,6 +71,7 @@ class Session:
         self._notes: set[str] = set()
         self._started = self._ended = False
         self.rank = int(os.environ.get("RANK", "0"))
+        self.world_size = 1
 
     @property
     def num_devices(self) -> int:
@@ -156,7 +157,7 @@ class Session:
         self._writer.write(event)
 
     def announce(self, rank: int, world_size: int, backend: str = "") -> None:
-        self.rank, self._started = rank, True
+        self.rank, self.world_size, self._started = rank, world_size, True
         self.emit(self._start(rank, world_size, backend, self.describe_machine()))
 
     def host(self, world_size: int, backend: str, machine: dict[str, str]) -> None:

@@ -6,12 +6,14 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 import numpy as np
+import xxhash
 
 from samestep.recording.names import MODEL as MODEL  # released under this module
 
 FORMAT_VERSION = 3
 FLOAT32_EPSILON = 2.0**-23
 HALF_EPSILONS = {"float16": 2.0**-10, "bfloat16": 2.0**-7}
+MAX_ROWS = 4096  # an input with more has no digests of its rows
 MAX_REDUCTIONS_PER_STEP = 64  # of the ops that are recorded outside a trace
 
 Sketches = dict[str, np.ndarray]
@@ -22,10 +24,12 @@ NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library",
 GuessKind = Literal["batch-size", "world-size", "input", "draw"]
 # Where a weight's first values came from. `copied` are random ones that replaced the tensor's own random start.
 Origin = Literal["drawn", "copied", "constant", "loaded"]
+Stage = Literal["dataset", "collate"]
 Moment = Literal["train", "eval", "updated"]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
 Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
+TORCH_GENERATOR = "torch"
 FIRST_SEED = "first seed"  # the Setting with the seed that a process had before the script chose any
 EMULATED = "GPUs were emulated on the CPU"
 
@@ -234,6 +238,17 @@ class Fetch(Event):
     key: str
     samples: tuple[str, ...]
     stored: str | None
+    # By stage: the generators that it drew from for this batch, each with a digest of the state that it began in.
+    drawn_from: dict[Stage, dict[str, str]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Noisy(Event):
+    """A stage of a loader gives one sample other values each time."""
+
+    dataset: int
+    stage: Stage
+    site: Site | None
 
 
 @dataclass(frozen=True)
@@ -278,6 +293,22 @@ class Census(Event):
     def is_integer(digest: str) -> bool:
         return digest.startswith("#")
 
+    @staticmethod
+    def name_of(sample: tuple[str, ...]) -> int:
+        return xxhash.xxh3_64_intdigest("".join(sample).encode())
+
+
+@dataclass(frozen=True)
+class Contents(Event):
+    """A name for every sample of a dataset that is too large for a census, and not the same on all ranks.
+
+    It is a digest of the sample, or else its index in `base`, a larger dataset that this one is a part of.
+    """
+
+    dataset: int
+    names: np.ndarray
+    base: str = ""
+
 
 @dataclass(frozen=True)
 class Input(Event):
@@ -292,6 +323,8 @@ class Input(Event):
     match: Match = ""
     padded: bool = False
     cut_at: Site | None = None  # the line that took it out of a loader's batch
+    taken_at: Site | None = None  # the line that took it out of a larger tensor, with no loader
+    rows: np.ndarray | None = field(default=None, compare=False)  # a digest for each, as the script made them
 
 
 @dataclass(frozen=True)

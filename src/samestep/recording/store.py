@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
-from samestep.recording.events import Blob
+from samestep.recording.events import MAX_ROWS, Blob
 
 MAPPED_BYTES = 1 << 20  # a larger tensor is mapped, which saves a copy. Each mapping holds a file open
 LARGE_ODD_NUMBER = 0x9E3779B97F4A7C15
@@ -28,6 +28,10 @@ def row_digests(array: np.ndarray) -> np.ndarray:
     width = len(data) // max(1, len(array))
     rows = (xxhash.xxh3_64_intdigest(data[row * width : (row + 1) * width]) for row in range(len(array)))
     return np.fromiter(rows, np.uint64, len(array))
+
+
+def rows_of_input(array: np.ndarray) -> np.ndarray | None:
+    return row_digests(array) if array.ndim and len(array) <= MAX_ROWS and array.dtype != object else None
 
 
 def joined_rows(fields: Iterable[np.ndarray]) -> np.ndarray:

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from samestep.analysis import (
     dataset_order,
+    overlap,
     samples,
 )
 from samestep.analysis.coverage import Coverage, coverage
@@ -34,10 +35,10 @@ SAME_ORDER = (
 
 def check(evidence: Evidence) -> Iterator[Result]:
     if len(evidence.first_epoch) < 2:
-        yield _same_inputs(evidence)
+        result = _same_inputs(evidence)
+        yield (_in_rows(evidence) or result) if isinstance(result, Passed) else result
         return
-    # A dataset that every step takes whole, such as a set of prototypes, is the same on one device too.
-    others = [passes for passes in samples.read_alongside(evidence.ranks) if not _is_one_batch(passes[0])]
+    others = [passes for passes in samples.read_alongside(evidence.ranks) if not samples.is_one_batch(passes[0])]
     for passes in [evidence.first_epoch, *others]:
         result = _in_passes(evidence, passes)
         if isinstance(result, Finding) and others:
@@ -46,15 +47,50 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield result
         if isinstance(result, Finding) and result.severity == "note":
             yield Passed(TOPIC)
+    yield from _in_later_passes(evidence, {passes[0].epoch.dataset for passes in [evidence.first_epoch, *others]})
 
 
-def _is_one_batch(entry: samples.Pass) -> bool:
-    return len(entry.fetches[0].samples) == entry.epoch.dataset_size
+def _in_later_passes(evidence: Evidence, audited: set[int]) -> Iterator[Result]:
+    for passes in samples.later_passes(evidence.ranks):
+        if samples.is_one_batch(passes[0]) or passes[0].epoch.step >= evidence.agreement.sound_until:
+            continue
+        if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
+            continue  # the rows of all steps were looked at already
+        result = _in_passes(evidence, passes)
+        if isinstance(result, Finding) and result.severity == "error":
+            yield replace(result, notes=(f"this pass began at step {passes[0].epoch.step}", *result.notes))
+            return
+        if passes[0].epoch.dataset not in audited:
+            audited.add(passes[0].epoch.dataset)
+            yield result
+
+
+def _in_rows(evidence: Evidence) -> Finding | None:
+    """For batches that the script cuts by hand."""
+    found = overlap.find(evidence.side_by_side(Input))
+    if found is None:
+        return None
+    (one, other), word = found.shards, evidence.shards.word
+    cut = found.first.cut_at or found.first.taken_at
+    return Finding(
+        RULE.cause,
+        f"{found.num_shared} of the {found.num_read} samples that {word} {one} trains on go to {word} {other} too",
+        step=found.first.step,
+        ranks=found.shards if evidence.world_size > 1 else (),
+        locations=at(
+            (cut, "cuts out this shard's samples"),
+            (evidence.code.index_set_at(cut), "says where"),
+            (found.first.site, "gets them"),
+        ),
+        notes=("one device reads each of them once",),
+        help="give each rank a part of its own: with n samples each, the offset is rank * n, and the stride n * ranks",
+        variant="rows",
+    )
 
 
 def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
     if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
-        return Passed(TOPIC)
+        return _in_rows(evidence) or Passed(TOPIC)
     cover = coverage(passes, evidence.ranks, evidence.one)
     if cover and cover.is_as_varied_as_one_device:
         return Passed(TOPIC)
@@ -64,9 +100,15 @@ def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
     if cover is None:
         return _in_streams(evidence, passes)
     if cover.one_device_never_repeats:
-        return _in_whole_epochs(evidence, passes, cover) or Passed(TOPIC)
+        return _in_whole_epochs(evidence, passes, cover) or _if_all_was_read(cover)
     if cover.on_all_ranks.num_repeats:
         return Skipped(TOPIC, "samples repeat, and one device is not known to read each once")
+    return _if_all_was_read(cover)
+
+
+def _if_all_was_read(cover: Coverage) -> Passed | Skipped:
+    if cover.is_assumed_disjoint:
+        return Skipped("whether the ranks' own datasets overlap", "they could not be read whole")
     return Passed(TOPIC)
 
 
@@ -123,7 +165,7 @@ def _one_device_repeats(evidence: Evidence, passes: list[samples.Pass], num_shar
 
 def _error(evidence: Evidence, passes: list[samples.Pass], message: str) -> Finding:
     first = passes[0]
-    if dataset_order.reshuffle(passes):
+    if dataset_order.reshuffle(passes) or dataset_order.may_be_reshuffled(passes):
         variant, advice = "order", SAME_ORDER
     elif first.is_stream:
         variant, advice = "stream", "split the stream by rank as well as by worker"
@@ -136,7 +178,12 @@ def _error(evidence: Evidence, passes: list[samples.Pass], message: str) -> Find
         message,
         step=first.epoch.step,
         ranks=evidence.all_ranks,
-        locations=at(*unlabelled(sites[:2]), (source, "yields them"), *unlabelled(sites[-1:])),
+        locations=at(
+            *unlabelled(sites[:2]),
+            (source, "yields them"),
+            (evidence.landmark("shuffle") if variant == "order" else None, "may give each rank another order"),
+            *unlabelled(sites[-1:]),
+        ),
         notes=(NO_NEW_DATA,),
         help=advice,
         variant=variant,

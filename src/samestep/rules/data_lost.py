@@ -23,6 +23,10 @@ def check(evidence: Evidence) -> Iterator[Result]:
     else:
         for passes in [evidence.first_epoch, *samples.read_alongside(evidence.ranks)]:
             yield _in_passes(evidence, passes)
+        for passes in samples.later_passes(evidence.ranks):
+            result = _in_passes(evidence, passes)
+            if isinstance(result, Finding) and result.severity == "error":
+                yield result
 
 
 def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:

@@ -10,13 +10,16 @@ from samestep.analysis import (
     samples,
 )
 from samestep.analysis.evidence import Evidence
-from samestep.findings import Finding, at
+from samestep.findings import Finding, at, unlabelled
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording import names
 from samestep.recording.events import (
+    TORCH_GENERATOR,
     Draw,
+    Epoch,
     Fetch,
     Input,
+    Noisy,
 )
 from samestep.rules.phrases import (
     subjects,
@@ -26,9 +29,11 @@ from samestep.rules.rule import NO_STEP, Rule
 TOPIC = "random draws"
 MIN_VALUES = 24  # a smaller mask can be equal on two ranks by chance
 MAX_LINES_SHOWN = 2
+LESS_VARIETY = "one device would draw afresh for each sample, so more ranks bring less variety"
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
+    yield from _in_loaders(evidence)
     if not evidence.recording.everywhere(Draw):
         yield Passed()
     elif samples.gpu_seeds_differ(evidence.ranks):
@@ -41,6 +46,44 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield _finding(evidence, shared)
     else:
         yield Passed(TOPIC)
+
+
+def _in_loaders(evidence: Evidence) -> Iterator[Finding]:
+    by_pass = [evidence.first_epoch, *samples.read_alongside(evidence.ranks), *samples.later_passes(evidence.ranks)]
+    for noisy in evidence.first.of(Noisy) if evidence.world_size > 1 else []:
+        over_it = [passes for passes in by_pass if passes and passes[0].epoch.dataset == noisy.dataset]
+        # Ranks that each keep a part of one batch must build it alike.
+        if not over_it or samples.is_sliced(evidence.ranks, over_it[0][0].epoch.key):
+            continue
+        if generators := _shared_generators(over_it[0], noisy):
+            yield _loader_finding(evidence, over_it[0][0].epoch, noisy, generators)
+
+
+def _shared_generators(passes: list[samples.Pass], noisy: Noisy) -> list[str]:
+    """Those that a stage drew from, if each batch began in one state on all ranks, and in another than the last."""
+    turns = [[fetch.drawn_from.get(noisy.stage, {}) for fetch in turn] for turn in zip(*(p.fetches for p in passes))]
+    if any(states != turn[0] for turn in turns for states in turn):
+        return []
+    distinct = {tuple(turn[0].items()) for turn in turns if turn[0]}
+    return sorted({name.partition(".")[0] for states in distinct for name, _ in states}) if len(distinct) > 1 else []
+
+
+def _loader_finding(evidence: Evidence, epoch: Epoch, noisy: Noisy, generators: list[str]) -> Finding:
+    who = "the dataset" if noisy.stage == "dataset" else "the collate function"
+    # Image transforms draw a few numbers for each sample from that one, and do about as little harm as shared dropout.
+    only_augments = noisy.stage == "dataset" and TORCH_GENERATOR in generators
+    return Finding(
+        RULE.cause,
+        f"{who} draws the same random values on every rank, for every batch",
+        "warning" if only_augments else "error",
+        step=epoch.step,
+        ranks=evidence.all_ranks,
+        subjects=subjects(f"{name} generator" for name in generators),
+        locations=at((noisy.site, "draws them"), *unlabelled(reversed(epoch.sites))),
+        notes=(LESS_VARIETY,),
+        help="add the rank to this generator's seed. A loader's workers take their seeds from the rank's own generator",
+        variant="loader",
+    )
 
 
 def _shared_draws(evidence: Evidence) -> list[Draw]:
@@ -108,7 +151,7 @@ def _finding(evidence: Evidence, shared: list[Draw]) -> Finding:
             *((draw.site, "is the same on all shards") for draw in draws[:MAX_LINES_SHOWN]),
             (evidence.landmark("seed"), "gives every rank the same seed"),
         ),
-        notes=("one device would draw afresh for each sample, so more ranks bring less variety",),
+        notes=(LESS_VARIETY,),
         help="seed each rank differently once the model is built",
     )
 

@@ -12,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 # Places to patch, as (module, name).
 FSDP_UNSHARD = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded"
+MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
 DATA_ATTRIBUTE = torch._C.TensorBase.data  # a function mode sees `tensor.data = ...` as a method of this

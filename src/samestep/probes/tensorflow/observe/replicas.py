@@ -16,6 +16,7 @@ from samestep.probes.tensorflow.observe.variables import Entry, Variables
 from samestep.probes.tensorflow.places import Places
 from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Input, Match
+from samestep.recording.store import rows_of_input
 
 BACKEND = "MirroredStrategy"
 SHARD, WHOLE = "shard", "whole"  # an argument of which each replica gets its own part, or all of it
@@ -115,6 +116,7 @@ class Replicas:
         own_key = f"{key}|{SHARD if sharded or len(shards) == 1 else WHOLE}"
         for rank, tensor in enumerate(tensors):
             array = to_array(tensor)
+            rows = rows_of_input(array)
             match: Match = ""
             if self._replay:
                 keys = f"{key}|{SHARD}", f"{key}|{WHOLE}"
@@ -125,7 +127,7 @@ class Replicas:
                 self._session.store.put(array)
             if isinstance(shards[rank], compat.EagerTensor):
                 self._ops.mark(shards[rank], DATA)
-            recorder.add(rank, Input(step, own_key, blob_of(array), site, True, match=match))
+            recorder.add(rank, Input(step, own_key, blob_of(array), site, True, match=match, rows=rows))
         return compat.PerReplica(shards) if sharded else shards[0]
 
     def _enter_tape(self, original: Original, tape: Any) -> Any:

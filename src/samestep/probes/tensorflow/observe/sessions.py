@@ -20,6 +20,7 @@ from samestep.probes.tensorflow.observe.variables import Entry, Variables
 from samestep.probes.tensorflow.places import Places
 from samestep.probes.tensorflow.recorder import Held, Recorder
 from samestep.recording.events import HALF_EPSILONS, Blob, Input, Moment, Normalise, Site
+from samestep.recording.store import rows_of_input
 
 BACKEND = "Session.run"
 SILENT = ("Const", "VariableV2", "ReadVariableOp", "Switch", "RefSwitch", *trace.COPIES, *trace.SIZES)
@@ -212,7 +213,8 @@ class Sessions:
             array = to_array(fetched[id(tensor)])
             index = recorder.count(Input, rank, key)
             match = self._replay.verify(rank, key, index, array) if self._replay else ""
-            recorder.add(rank, Input(step, key, self._keep(array), run.place(op).site, True, match=match))
+            site, rows = run.place(op).site, rows_of_input(array)
+            recorder.add(rank, Input(step, key, self._keep(array), site, True, match=match, rows=rows))
         for tensor, rank, key in run.sources:
             array = to_array(fetched[id(tensor)])
             index = recorder.count(Input, rank, key)

@@ -1,6 +1,7 @@
 """Watches module calls, and records the tensors that enter a model or meet its output."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -22,6 +23,7 @@ from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
 from samestep.recording.events import Evaluate, Input, Match, Normalise, Scored, WrapperCall
 from samestep.recording.names import LOOSE
+from samestep.recording.store import rows_of_input
 
 # Lightning calls `training_step` through the module on several devices, and directly on one.
 TRANSPARENT = WRAPPERS | {"LightningModule"}
@@ -178,7 +180,7 @@ class Calls(TorchFunctionMode):
                 return tensor
             statistic = self._lineage.statistic(tensor)
             blob, array = blob_of(tensor)
-            cut_at = self._cuts.cut_at(tensor)
+            cut_at, taken_at = self._cuts.cut_at(tensor), self._cuts.taken_at(tensor)
             self._states.note_precision(tensor)
         if not session.replaying:
             session.store.put(array, blob.digest)
@@ -187,7 +189,8 @@ class Calls(TorchFunctionMode):
         if self._feed:
             tensor, match, padded = self._feed(key, tensor, to_model)
         site = session.sites.here()
-        session.emit(Input(session.step, key, blob, site, to_model, session.tower, statistic, match, padded, cut_at))
+        event = Input(session.step, key, blob, site, to_model, session.tower, statistic, match, padded, cut_at)
+        session.emit(replace(event, taken_at=taken_at, rows=rows_of_input(array)))
         return tensor
 
     def _is_data(self, tensor: torch.Tensor, to_model: bool) -> bool:

@@ -32,9 +32,10 @@ class Cuts:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._followed: dict[int, Followed] = {}  # by address
+        self._taken: dict[int, Site | None] = {}  # by address: the lines that cut a tensor which no loader gave
         self._parts: set[str] = set()
         self._shapes: set[str] = set()
-        session.at_step_end += [self._parts.clear, self._shapes.clear]
+        session.at_step_end += [self._parts.clear, self._shapes.clear, self._taken.clear]
 
     def fetched(self, source: Pass, batch: Any) -> None:
         with compat.unobserved():
@@ -52,6 +53,7 @@ class Cuts:
         """`operands` are those of an op that carry no gradient, by address."""
         data = {address: entry for address in operands if (entry := self._followed.get(address))}
         if not data:
+            self._note_taking(name, operands, outputs[0])
             return
         _, source, cut_at = next(iter(data.values()))
         if name in CUTS or name in PICKS:
@@ -64,6 +66,17 @@ class Cuts:
             self._parts.update(str(operands[address].storage_offset()) for address in data)
         if name in PICKS:
             self._parts.update(digest(to_array(index)) for address, index in operands.items() if address not in data)
+
+    def _note_taking(self, name: str, operands: dict[int, torch.Tensor], output: torch.Tensor) -> None:
+        if self._session.modules or not operands:
+            return
+        if name in CUTS or name in PICKS:
+            self._taken[compat.address(output)] = self._session.sites.here()
+        elif name in COPIES and (site := self._taken.get(next(iter(operands)))):
+            self._taken[compat.address(output)] = site
+
+    def taken_at(self, tensor: torch.Tensor) -> Site | None:
+        return self._taken.get(compat.address(tensor))
 
     def holds_data(self, addresses: Iterable[int]) -> bool:
         return any(address in self._followed for address in addresses)

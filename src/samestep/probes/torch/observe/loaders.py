@@ -16,12 +16,13 @@ from samestep.probes.patch import Original, Patch, replace_in
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.census import take_census
+from samestep.probes.torch.observe import noise
+from samestep.probes.torch.observe.census import CensusTaker, Trained
 from samestep.probes.torch.observe.samples import Capture, CapturedBatch, random_state
 from samestep.recording.events import Epoch, EpochEnd, Evaluate, Fetch, Landmark, Loader, Order, OrderStart, Site, Skip
 
-MAX_AUDITED_INDICES = 5_000_000
-MAX_CENSUSES = 3  # each takes up to a second and a half
+MAX_AUDITED_INDICES = 20_000_000  # on each rank. They take about 50 bytes each
+MAX_CENSUSES = 8  # each may take a second and a half
 # What a script may put its dataset in another order with.
 SHUFFLES = (
     ("torch.utils.data", "random_split"),
@@ -55,7 +56,8 @@ class Loaders:
         self._passes: weakref.WeakKeyDictionary[DataLoader, Pass] = weakref.WeakKeyDictionary()
         self._ordinals: Counter[Any] = Counter()
         self._made_at: dict[int, Site | None] = {}  # samplers and datasets
-        self._datasets: list[tuple[Any, list[Pass]]] = []
+        self._datasets: list[Trained] = []
+        self._collates: dict[str, tuple[Trained, Any]] = {}  # by pass
         self._before_fetch = before_fetch
         self._after_fetch = after_fetch
         self._with_batch = with_batch
@@ -88,6 +90,7 @@ class Loaders:
             Patch("torch.utils.data", "DataLoader._index_sampler", self._index_sampler),
             Patch("torch.utils.data", "DistributedSampler.__init__", created),
             Patch("torch.utils.data", "TensorDataset.__init__", created),
+            *noise.patches(),
             Patch("torch.utils.data._utils.worker", "_worker_loop", work),
         ]
 
@@ -193,7 +196,7 @@ class Loaders:
                 Epoch(
                     session.step,
                     current.key,
-                    self._dataset_number(loader.dataset, current),
+                    self._dataset_number(loader, current),
                     _size(loader.dataset),
                     _batch_size(loader),
                     any(isinstance(s, RandomSampler) or getattr(s, "shuffle", None) is True for s in samplers),
@@ -229,23 +232,32 @@ class Loaders:
         with self._session.mute():
             return original(loader)
 
-    def _dataset_number(self, dataset: Any, current: Pass) -> int:
-        number = next((i for i, (known, _) in enumerate(self._datasets) if known is dataset), len(self._datasets))
+    def _dataset_number(self, loader: DataLoader, current: Pass) -> int:
+        dataset = loader.dataset
+        number = next((i for i, known in enumerate(self._datasets) if known.dataset is dataset), len(self._datasets))
         if number == len(self._datasets):
             if number > 2 * MAX_CENSUSES:  # a dataset for each epoch must not pile up
                 return -1
-            self._datasets.append((dataset, []))
-        self._datasets[number][1].append(current)
+            self._datasets.append(Trained(dataset, self._made_at.get(id(dataset))))
+        self._datasets[number].passes.append(current)
+        self._collates[current.key] = self._datasets[number], loader.collate_fn
         return number
 
     def _take_censuses(self) -> None:
         trained = [
-            (number, dataset)
-            for number, (dataset, passes) in enumerate(self._datasets)
-            if any(entry.fetched and not entry.evaluating for entry in passes)
+            (number, entry)
+            for number, entry in enumerate(self._datasets)
+            if any(current.fetched and not current.evaluating for current in entry.passes)
         ]
-        for number, dataset in trained[:MAX_CENSUSES]:
-            take_census(self._session, number, dataset, self._generators, self._made_at.get(id(dataset)))
+        for number, entry in trained[:MAX_CENSUSES]:
+            CensusTaker(self._session, self._generators, number, entry).take()
+
+    def _note_draws(self, current: Pass, captured: CapturedBatch) -> None:
+        if captured.drawn_from and current.key in self._collates:
+            entry, collate = self._collates[current.key]
+            entry.stages_that_drew.update(captured.drawn_from)
+            if "collate" in captured.drawn_from:
+                entry.collate, entry.latest_batch = collate, captured.pickled
 
     def fetch(self, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
         session = self._session
@@ -262,7 +274,8 @@ class Loaders:
             session.emit(EpochEnd(session.step, current.key))
             raise
         stored = session.store.put(captured.pickled) if captured.pickled and self._is_replayed(current) else None
-        session.emit(Fetch(session.step, current.key, captured.digests, stored))
+        session.emit(Fetch(session.step, current.key, captured.digests, stored, captured.drawn_from))
+        self._note_draws(current, captured)
         self._pacer.fetched(current)
         for react in self._after_fetch:
             react(current)

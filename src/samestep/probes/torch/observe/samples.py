@@ -3,7 +3,7 @@
 import io
 import pickle
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,9 @@ import torch
 from samestep.probes.chance import Generators
 from samestep.probes.torch import compat
 from samestep.probes.torch.batches import batch_tensors
+from samestep.probes.torch.observe import noise
 from samestep.probes.torch.tensors import to_array
+from samestep.recording.events import Stage
 from samestep.recording.store import digest, sample_digest
 
 
@@ -44,7 +46,7 @@ def field_digests(sample: Any) -> tuple[str, ...]:
         sample = list(sample.values())
     many = isinstance(sample, (list, tuple)) and (len(sample) <= 4 or not np.isscalar(sample[0]))
     fields = sample if many else [sample]
-    return tuple("#" * _is_integer(field) + digest(b"".join(_content(field)))[:16] for field in fields)
+    return tuple("#" * _is_integer(part) + digest(b"".join(_content(part)))[:16] for part in fields)
 
 
 def _is_integer(value: Any) -> bool:
@@ -74,6 +76,7 @@ class CapturedBatch:
     batch: Any
     digests: tuple[str, ...]
     pickled: bytes | None
+    drawn_from: dict[Stage, dict[str, str]] = field(default_factory=dict)
 
     def pin_memory(self) -> "CapturedBatch":
         self.batch = compat.pin_memory(self.batch)
@@ -88,15 +91,18 @@ class Capture:
     batched: bool
 
     def __call__(self, samples: Any) -> CapturedBatch:
+        by_dataset = noise.drawn_by_dataset()
         listed = samples if self.batched and isinstance(samples, list) else [samples]
         digests = tuple(sample_digest(field_digests(sample)) for sample in listed)
         pickled = freeze(samples) if listed is samples else None
-        before = random_state()
+        before = noise.states_of(self.collate)
         batch = self.collate(samples)
+        by_collate = noise.advanced(before, self.collate)
         if pickled is not None:
             # A collate_fn that masks or mixes at random cannot be repeated, so its result is kept too.
-            pickled += freeze(batch_tensors(batch) if random_state() != before else None) or b""
-        return CapturedBatch(batch, digests, pickled)
+            pickled += freeze(batch_tensors(batch) if by_collate else None) or b""
+        stages: dict[Stage, dict[str, str]] = {"dataset": by_dataset, "collate": by_collate}
+        return CapturedBatch(batch, digests, pickled, {stage: drawn for stage, drawn in stages.items() if drawn})
 
 
 def random_state() -> tuple[int, bytes]:
