@@ -19,6 +19,7 @@ def check(
     steps: int = DEFAULT_STEPS,
     from_step: int = 1,
     single: CommandLine | None = None,
+    resume: CommandLine | None = None,
     allow: Iterable[str] = (),
     ignore: Iterable[str] = (),
     device: str = "auto",
@@ -44,6 +45,7 @@ def check(
         device=device,
         timeout=timeout,
         keep=keep,
+        resume=None if resume is None else parse(resume),
     )
     return run_check(options, progress, on_interrupt)
 

@@ -48,6 +48,7 @@ class Evidence:
     results: Mapping[Hashable, object] = field(default_factory=dict)  # by experiment
     unfinished: bool = False  # the check ended before its experiments did
     stalled: bool = False  # the ranks were given time, and stayed where they were
+    can_resume: bool = False  # the user gave a command that does
     code: UserCode = field(default_factory=UserCode)
 
     @staticmethod

@@ -4,6 +4,7 @@
   samestep check torchrun --nproc-per-node 4 train.py
   samestep check -n 2 python train.py
   samestep check --single "python train.py --towers 1" python train.py --towers 2
+  samestep check --resume "train.py --resume last.pt" train.py
 
 Options come before your command. Exit codes: 0 same, 1 different, 2 wrong usage, 3 inconclusive.
 """
@@ -28,6 +29,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     )
     add("--from-step", type=int, default=1, metavar="K", help="run unobserved until this step")
     add("--single", metavar="COMMAND", help="the one-device command, for a script that counts its own devices")
+    add("--resume", metavar="COMMAND", help="the command that resumes from the script's first save, to check a restart")
     add_exceptions(parser)
     add("--device", choices=DEVICES, default="auto", help="auto uses GPUs if there are any, and emulates them if not")
     add(
@@ -74,6 +76,7 @@ def run(arguments: argparse.Namespace) -> int:
                 steps=arguments.steps,
                 from_step=arguments.from_step,
                 single=arguments.single,
+                resume=arguments.resume,
                 allow=allowed(arguments),
                 ignore=arguments.ignore,
                 device=arguments.device,

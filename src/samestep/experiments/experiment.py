@@ -9,6 +9,7 @@ from samestep.analysis import replicas
 from samestep.analysis.comparison import Comparison
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
+from samestep.analysis.restarts import Restart
 from samestep.findings import Finding
 from samestep.recording.events import Recomputed
 from samestep.recording.plan import Changes
@@ -106,6 +107,9 @@ class Lab(Protocol):
 
     def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
         """A recording that goes on until it has seen the awaited events, and its reference. None if it saw none."""
+
+    def restart(self, on_one_rank: bool) -> Restart:
+        """The training command past its first save, and the resume command from there."""
 
     def has_errors(self, evidence: Evidence) -> bool:
         """Whether the verdict is `different` already."""

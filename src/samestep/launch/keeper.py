@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from samestep.launch import overlay, workcopy
+from samestep.recording import files
 from samestep.recording.plan import note_exit
 
 PR_SET_CHILD_SUBREAPER = 36
@@ -30,6 +31,9 @@ def keep(job: dict[str, Any]) -> None:
         workcopy.refuse_writes_outside(shared)
     if not job["processes"]:
         return
+    if job.get("files_from"):
+        files.restore(Path(job["files_from"]), Path("/") if job["overlay"] else folder / "view" / files.COPY_ROOT)
+    (folder / files.BEGAN).touch()
     if sys.platform == "linux":
         ctypes.CDLL(None).prctl(PR_SET_CHILD_SUBREAPER, 1, 0, 0, 0)  # so that daemons stay in our tree
     # In sessions of their own, so that a wrapper which signals its whole group does not reach us.

@@ -50,6 +50,7 @@ def enter(scratch: Path, shared: Path) -> None:
     tops = _top_folders()
     for index, top in enumerate(tops):
         view.cover(top, Path(f"top{index}"))
+        Path(f"top{index}.real").symlink_to(top)
     for index, top in enumerate(tops):
         _mount(f"top{index}", top, MS_BIND | MS_REC)
     _mount(f"/proc/self/fd/{real_shared}", shared, MS_BIND)

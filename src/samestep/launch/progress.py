@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
-from samestep.recording.events import Failure, ThreadFailure, Update
+from samestep.recording.events import Failure, Progress, Tally, ThreadFailure, Update
 from samestep.recording.plan import Plan
-from samestep.recording.reader import Recording
+from samestep.recording.reader import Process, Recording
 
 
 class RunProgress:
@@ -16,7 +16,7 @@ class RunProgress:
         self._shows_failures = plan.mode == "record" and not plan.crash_control and plan.precision != "float32"
 
     def __call__(self, recording: Recording, seconds: float) -> None:
-        num_steps = min((len(rank.of(Update)) for rank in recording.ranks), default=0)
+        num_steps = min(map(_num_steps, recording.ranks), default=0)
         where = f"step {num_steps}" if num_steps else "starting"
         self._say("; ".join([f"{self._title}: {where}, {seconds:.0f} s", *recording.notes("estimate")]))
         if not self._shows_failures:
@@ -28,3 +28,9 @@ class RunProgress:
             if traceback not in self._shown:
                 self._shown.add(traceback)
                 self._say(traceback)
+
+
+def _num_steps(rank: Process) -> int:
+    """A run that records no updates still says where it is."""
+    marks = filter(None, (rank.last(Tally), rank.last(Progress)))
+    return len(rank.of(Update)) or max((mark.step for mark in marks), default=0)

@@ -26,7 +26,7 @@ from samestep.launch.jobs import Job
 from samestep.launch.processes import end_descendants
 from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
-from samestep.recording import reader
+from samestep.recording import files, reader
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, exit_statuses, rank_environment
 from samestep.recording.store import Store
 
@@ -116,7 +116,7 @@ class Runner:
         _remove(self.folder)
 
     def _start(self, job: Job, held: bool = False) -> _Started:
-        folder, cwd = self._new_folder(job.plan.crash_control or job.plan.mode), Path.cwd()
+        folder, cwd = self._new_folder(job.plan.crash_control or job.plan.restart or job.plan.mode), Path.cwd()
         (folder / "view").mkdir()
         argv, variables = job.command.argv(), environment.for_run(job.plan, folder)
         plan = replace(
@@ -132,7 +132,8 @@ class Runner:
             size = plan.world_size or DEFAULT_WORLD_SIZE
             processes = {str(rank): {**variables, **rank_environment(rank, size)} for rank in range(size)}
             (folder / "num-processes").write_text(str(size))
-        orders = self._orders(folder, self.has_overlay, argv=argv, processes=processes)
+        files_from = plan.source if plan.restart == "resumed" else ""
+        orders = self._orders(folder, self.has_overlay, argv=argv, processes=processes, files_from=files_from)
         keeper = start_keeper(orders, cwd, environment.inherited(), folder / "output.log")
         return _Started(job, plan, folder, keeper, self._downloads())
 
@@ -216,7 +217,7 @@ def start_keeper(orders: dict[str, Any], cwd: Path, env: dict[str, str], log: Pa
 
 
 def _prepare_copy(cwd: Path, folder: Path, shared: Path, variables: dict[str, str]) -> Path:
-    copy = folder / "view" / "root" / cwd.relative_to(cwd.anchor)
+    copy = folder / "view" / files.COPY_ROOT / cwd.relative_to(cwd.anchor)
     workcopy.copy_folder(cwd, copy, leave_out=shared)
     workcopy.link_neighbours(cwd, copy)
     temporary = shared / "tmp"  # short, because socket paths are made in it

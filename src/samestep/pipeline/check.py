@@ -115,7 +115,7 @@ class Check:
             command = str(self._options.command)
             raise UsageError(f"{missing[1]} is not installed in the environment that runs {command!r}")
         evidence = Evidence.of(recorded.recording, stalled=recorded.problem == STALLED)
-        evidence = self._evidence = replace(evidence, code=self._code)
+        evidence = self._evidence = replace(evidence, code=self._code, can_resume=bool(self._options.resume))
         trouble = Trouble(recorded.problem, recorded.output)
         if recorded.crashed and not evidence.agreement.mismatch:
             trouble = crashes.attribute(recorded, self._runs)

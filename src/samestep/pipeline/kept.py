@@ -86,8 +86,10 @@ class KeptRuns:
 
 def _options(saved: dict[str, Any]) -> Options:
     options = Options(**{**saved, "command": Command(tuple(saved["command"]["words"]))})
-    single = saved["single"] and Command(tuple(saved["single"]["words"]))
-    return replace(options, single=single, allow=frozenset(saved["allow"]), ignore=tuple(saved["ignore"]))
+    single, resume = (saved.get(name) and Command(tuple(saved[name]["words"])) for name in ("single", "resume"))
+    return replace(
+        options, single=single, resume=resume, allow=frozenset(saved["allow"]), ignore=tuple(saved["ignore"])
+    )
 
 
 def _job(entry: dict[str, Any]) -> Job:

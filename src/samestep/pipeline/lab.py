@@ -10,8 +10,10 @@ from dataclasses import replace
 from samestep.analysis import replicas, reproduction
 from samestep.analysis.comparison import Comparison
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.restarts import Restart
 from samestep.experiments.experiment import Explanations, Side, Stage, Trial, TrialRun
 from samestep.launch.jobs import Job
+from samestep.pipeline import restarts
 from samestep.pipeline.reference import Search
 from samestep.pipeline.runs import Runs
 from samestep.recording.events import Op, Recomputed
@@ -98,6 +100,9 @@ class Laboratory:
         comparison = replace(later.comparison, baseline=found.run.recording, baseline_changes=found.changes)
         later = replace(later, reference=found.run.recording, comparison=comparison, code=evidence.code)
         return later if later.compared else None
+
+    def restart(self, on_one_rank: bool) -> Restart:
+        return restarts.restart(self._runs, on_one_rank)
 
     def has_errors(self, evidence: Evidence) -> bool:
         return any(

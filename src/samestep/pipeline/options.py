@@ -31,6 +31,7 @@ class Options:
     timeout: float = DEFAULT_TIMEOUT
     keep: bool = False
     ignore: tuple[str, ...] = ()
+    resume: Command | None = None
 
     def __post_init__(self) -> None:
         if self.ranks is not None and not 2 <= self.ranks <= MAX_RANKS:

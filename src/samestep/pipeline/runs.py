@@ -9,8 +9,8 @@ from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
 from samestep.launch.supervisor import Run
 from samestep.pipeline.options import Options
-from samestep.recording.events import FIRST_SEED, Setting, Skip
-from samestep.recording.plan import Changes, Plan
+from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
+from samestep.recording.plan import Changes, Plan, Precision
 from samestep.recording.reader import Recording
 
 FURTHER_SECONDS = 60  # beyond the recording's own time, to get to an evaluation or a save
@@ -24,33 +24,35 @@ class Runs:
         self.single = options.single or options.command  # the reference's command
         self.tensor_names: list[str] = []  # the ignored ones too
         self.altered: list[str] = []
-        self._plan = Plan(
+        self.plan = Plan(
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
         self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
 
     def record(self, fixed_randomness: bool = False) -> Run:
-        plan = replace(self._plan, fixed_randomness=fixed_randomness)
+        plan = replace(self.plan, fixed_randomness=fixed_randomness)
         run = self._record(plan, "recording")
         if half_types := run.recording.notes("half"):
             run, plan = self._in_float32(run, plan, half_types)
+        if run.crashed and AUTOCAST_OFF in run.recording.notes("altered"):
+            run, plan = self._with_what_autocast_gave(run, plan)
         trouble = run.problem or collectives.first_mismatch(run.recording)
         if trouble and not run.timed_out and run.recording.everywhere(Skip):
             # A script that counts its own batches can crash or hang only because we left some out.
             seconds = min(self.options.timeout, FULL_EPOCH_SECONDS)
             whole = self._record(replace(plan, shorten=False), "recording whole epochs", seconds)
             run = run if whole.timed_out else whole
-        self._plan = replace(plan, fixed_randomness=False)
+        self.plan = replace(plan, fixed_randomness=False)
         self._plans[run.recording.folder.name] = plan
         self._recording_seconds = run.seconds
         return run
 
     def record_further(self, awaited: tuple[str, ...], last_step: int) -> Run:
-        plan = replace(self._plan, awaited=awaited, last_step=last_step)
+        plan = replace(self.plan, awaited=awaited, last_step=last_step)
         seconds = min(self.options.timeout, self._recording_seconds + FURTHER_SECONDS)
         run = self.launcher.run(Job(self.options.command, plan), "running on to the first evaluation or save", seconds)
-        self._plans[run.recording.folder.name] = self._plan
+        self._plans[run.recording.folder.name] = self.plan
         return self._without_ignored(run)
 
     def _in_float32(self, in_half: Run, plan: Plan, half_types: list[str]) -> tuple[Run, Plan]:
@@ -69,6 +71,17 @@ class Runs:
         if finished:
             return in_half, plan
         return self._record(plan, "recording in half precision"), plan
+
+    def _with_what_autocast_gave(self, failed: Run, plan: Plan) -> tuple[Run, Plan]:
+        """A script may run only under autocast. Float32 is tried first, since it keeps the comparison sharp."""
+        titles: dict[Precision, str] = {"float32": "recording in float32", "autocast": "recording under autocast"}
+        for precision, title in titles.items():
+            if precision == "float32" and plan.precision != "ask":
+                continue  # it was tried already
+            run = self._record(replace(plan, precision=precision), title)
+            if not run.crashed:
+                return run, replace(plan, precision=precision)
+        return failed, plan
 
     def _record(self, plan: Plan, title: str, seconds: float | None = None) -> Run:
         reference = Job(self.single, replace(plan, mode="reference", world_size=1, shorten=True))
@@ -91,7 +104,7 @@ class Runs:
         self, level: Literal["unobserved", "plain"], last_step: int, seconds: float, source: Recording | None
     ) -> Run:
         """The command with our observers off, as far as the step that it crashed in. With a source, on one rank."""
-        job = Job(self.options.command, replace(self._plan, last_step=last_step))
+        job = Job(self.options.command, replace(self.plan, last_step=last_step))
         if source:
             job = self.replay_job("reference", source, range(1, last_step + 1), Changes())
         title = "running it unobserved" if level == "unobserved" else "running it without virtual GPUs"

@@ -29,6 +29,7 @@ Moment = Literal["train", "eval", "updated"]
 # How the reference's own tensor relates to the ranks' tensors joined. Empty in a recording of the ranks.
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
 Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
+AUTOCAST_OFF = "autocast was off, so that rounding cannot hide a fault"
 TORCH_GENERATOR = "torch"
 FIRST_SEED = "first seed"  # the Setting with the seed that a process had before the script chose any
 EMULATED = "GPUs were emulated on the CPU"
@@ -158,7 +159,7 @@ class Guess(Event):
 class Landmark(Event):
     """Where the script did something that a finding may want to point at."""
 
-    kind: Literal["wrap", "optimizer", "scheduler", "seed", "shuffle"]
+    kind: Literal["wrap", "optimizer", "scheduler", "seed", "shuffle", "save", "load", "load-optimizer"]
     site: Site | None
 
 
@@ -555,6 +556,20 @@ class Saved(Event):
     path: str  # empty if it is not known, or each rank has its own
     tensors: dict[str, Value]
     accumulated: tuple[str, ...] = ()  # those that took in results of collectives over several steps
+
+
+@dataclass(frozen=True)
+class Progress(Event):
+    """All that an update starts from, in the steps that follow a save or a restart."""
+
+    optimizer: str
+    tensors: dict[str, Value]
+    trained: tuple[str, ...]  # the models that optimizers have updated since
+    slots: dict[str, Sketches]  # by weight
+    settings: GroupSettings
+    inputs: tuple[str, ...]  # a digest for each call of a model
+    losses: tuple[float, ...]
+    generators: dict[str, str]  # digests of their states at the step's first call
 
 
 @dataclass(frozen=True)

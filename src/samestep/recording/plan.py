@@ -9,6 +9,9 @@ PLAN_VARIABLE = "SAMESTEP_PLAN"
 WORLD_VARIABLE = "SAMESTEP_WORLD_SIZE"  # set by a launcher whose own count decides
 DEFAULT_WORLD_SIZE = 2
 RELEASE_FILE = "release.json"  # the whole plan of a run that was started early
+# ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
+# autocast: leave that on too.
+Precision = Literal["ask", "float32", "own", "autocast"]
 
 
 @dataclass(frozen=True)
@@ -78,11 +81,14 @@ class Plan:
     awaited: tuple[str, ...] = ()
     shorten: bool = True  # skip the middle of long epochs and evaluations
     writable: str = ""  # if set, Python may write only below this folder
-    # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
-    precision: Literal["ask", "float32", "own"] = "ask"
+    precision: Precision = "ask"
     # To learn whose a crash is. unobserved: only what lets the script run here. plain: no virtual GPUs either.
     crash_control: Literal["", "unobserved", "plain"] = ""
     fixed_randomness: bool = False  # randomness that cannot be replayed is made equal on all ranks
+    # For --resume. The unbroken run goes on past a save that has left all of `needed_files`. The resumed one starts
+    # from the files that the run named in `source` had then.
+    restart: Literal["", "unbroken", "resumed"] = ""
+    needed_files: tuple[str, ...] = ()
     first_seed: int | None = None  # for the framework's generator, until the script sets one
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported
@@ -99,8 +105,8 @@ class Plan:
 
     @staticmethod
     def from_fields(fields: dict[str, Any]) -> "Plan":
-        awaited = tuple(fields.get("awaited", ()))
-        return Plan(**{**fields, "changes": Changes(**fields["changes"]), "awaited": awaited})
+        tuples = {name: tuple(value) for name, value in fields.items() if isinstance(value, list)}
+        return Plan(**{**fields, **tuples, "changes": Changes(**fields["changes"])})
 
 
 def rank_environment(rank: int, world_size: int, num_nodes: int = 1) -> dict[str, str]:

@@ -47,6 +47,7 @@ from samestep.probes.torch.observe.ops import Ops
 from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.races import Races
+from samestep.probes.torch.observe.restart import Restart
 from samestep.probes.torch.observe.saves import Saves
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
@@ -68,6 +69,10 @@ def install(session: Session) -> None:
     _adapt(session, devices)
     if session.plan.crash_control:
         patch.apply(attach_engines("torch", StepCounter(session), naming=lambda engine: {}))
+    elif session.plan.restart:
+        models = Models(session)
+        restart = Restart(session, models)
+        patch.apply([*models.patches(), *restart.patches(), *attach_engines("torch", restart, models.weights_of)])
     else:
         _observe(session, devices)
 

@@ -9,6 +9,7 @@ from torch import nn
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import FACTORIES, METHODS
+from samestep.probes.torch.tensors import map_tensors
 
 HALF = (torch.float16, torch.bfloat16)
 
@@ -29,6 +30,11 @@ def in_float32(session: Session) -> list[Patch]:
         if tensor is not None and tensor.dtype in HALF:
             tensor.data = tensor.data.float()
 
+    def call(original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        """Data that is stored in half precision meets float32 weights, which only autocast lets it do."""
+        args, kwargs = map_tensors(lambda _, tensor: tensor.float() if tensor.dtype in HALF else tensor, (args, kwargs))
+        return original(module, *args, **kwargs)
+
     def as_named(name: str) -> property:
         """The user's own code gets float32 for it, so that an assertion about a tensor's type still holds."""
         real = getattr(torch, name)
@@ -45,5 +51,6 @@ def in_float32(session: Session) -> list[Patch]:
         *(Patch("torch", name, ask) for name in (*FACTORIES, "set_default_dtype")),
         *(Patch("torch", f"Tensor.{name}", ask) for name in (*METHODS, "to", "type", "cuda")),
         *(Patch("torch", f"Tensor.{name}", convert) for name in ("half", "bfloat16")),
+        Patch("torch.nn", "Module.__call__", call),
         Patch("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__", ask),
     ]

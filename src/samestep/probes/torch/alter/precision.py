@@ -9,21 +9,41 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
+from samestep.recording.events import AUTOCAST_OFF
+
+WANTED = "_samestep_wanted"
 
 
 def precision(session: Session, on_gpu: bool) -> list[Patch]:
+    regions: list[bool] = []  # whether the script wants autocast, for each of its contexts that is open
+
     def autocast(original: Original, *args: Any, **kwargs: Any) -> None:
         call = bind(original, args, kwargs)
         given = call.arguments
         if not on_gpu and given["device_type"] == "cuda":
             given["device_type"] = "cpu"
             given["dtype"] = given.get("dtype") or torch.float16
-        if not session.plan.crash_control:
-            if given.get("enabled", True):
-                session.note("altered", "autocast was off, so that rounding cannot hide a fault")
+        is_wanted = given.get("enabled", True)
+        if not session.plan.crash_control and session.plan.precision != "autocast":
+            if is_wanted:
+                session.note("altered", AUTOCAST_OFF)
                 session.note("unchecked", "overflow and rounding under autocast")
             given.update(enabled=False, dtype=None)
         original(*call.args, **call.kwargs)
+        setattr(args[0], WANTED, is_wanted)
+
+    def enter(original: Original, context: Any) -> Any:
+        regions.append(getattr(context, WANTED, False))
+        return original(context)
+
+    def leave(original: Original, context: Any, *error: Any) -> Any:
+        del regions[-1:]
+        return original(context, *error)
+
+    def is_enabled(original: Original, *args: Any, **kwargs: Any) -> bool:
+        """The user's own code may insist on it."""
+        is_users = session.sites.user_file(caller().f_code.co_filename)
+        return regions[-1] if regions and is_users else original(*args, **kwargs)
 
     def compile_nothing(original: Original, model: Any = None, **kwargs: Any) -> Any:
         session.note("altered", "torch.compile was off")
@@ -47,6 +67,12 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
         Patch("torch", "compile", compile_nothing),
         Patch("torch.jit", "script", script_nothing),
     ]
+    if session.plan.precision == "float32" and not session.plan.crash_control:
+        patches += [
+            Patch("torch.amp", "autocast.__enter__", enter),
+            Patch("torch.amp", "autocast.__exit__", leave),
+            Patch("torch", "is_autocast_enabled", is_enabled),
+        ]
     if on_gpu and not session.plan.crash_control:
         patches.append(Patch("torch.nn.functional", "scaled_dot_product_attention", attention))
     return patches

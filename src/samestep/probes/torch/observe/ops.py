@@ -128,6 +128,8 @@ class Ops(compat.DispatchMode):
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)
         if differentiable:
             self._states.note_precision(outputs[0])
+            if self._session.plan.precision == "autocast":
+                self._gradients.note_precision(outputs[0])
         leaves = {compat.address(tensor): tensor for tensor in operands if tensor.grad_fn is None}
         # Outside a model, an average is updated in place or without gradients, and data is prepared in neither way.
         prepares = not mutates and (torch.is_grad_enabled() or self._cuts.holds_data(leaves))
