@@ -1,64 +1,112 @@
-"""Checks random scripts, each with one planted fault or none, and counts the verdicts.
+"""Checks random scripts, and counts the verdicts against what plain runs without samestep show.
 
-With --oracle it tests the labels instead, by plain runs on N ranks and on one, without samestep.
+planted: each script has one known fault, or none. blind: each has one random edit. smallest: ever smaller faults.
 """
 
 import argparse
+import itertools
 import os
 import shutil
 import sys
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 
 import samestep
+from samestep.findings import Report
 
 sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests"))
 import forking
 import oracle
-from mutants import Mutant, mutant
+from blind import blind
+from mutants import mutant
+from scripts import script
+
+ONE_BATCH = "sampler = DistributedSampler(dataset)\nloader = DataLoader(dataset, 16 // world, sampler=sampler)"
+# `OFF` is 1 on one device, and a little more on two.
+SMALL_FAULTS = {
+    "a gradient": {"loss": "loss = F.cross_entropy(model(x), y) * OFF"},
+    "an update": {
+        "optimizer": "",
+        "backward": "net.zero_grad()\nloss.backward()",
+        "step": "for p in net.parameters():\n    p.data -= 0.1 * OFF * p.grad",
+    },
+    "an average's decay": {
+        "before": "kept = net[0].weight.detach().clone()",
+        "step": "optimizer.step()\nkept.lerp_(net[0].weight.detach(), 0.1 * OFF)",
+        "epoch_end": "torch.save(kept, f'{rank}.pt')",
+    },
+    "a score": {"epoch_end": "with torch.no_grad():\n    print(f'{F.cross_entropy(net(X), Y) * OFF:.6f}')"},
+}
 
 
-def checked(planted: Mutant) -> list[str]:
-    """The outcomes to count. A surprise is printed."""
-    Path("train.py").write_text(planted.text)
-    report = samestep.check("train.py", n=planted.num_ranks, device="cpu")
+def check(text: str, num_ranks: int) -> Report:
+    Path("train.py").write_text(text)
+    report = samestep.check("train.py", n=num_ranks, device="cpu")
     shutil.rmtree(report.folder)
-    causes = [finding.cause for finding in report.errors]
-    if planted.cause and causes[:1] == [planted.cause]:
-        return [report.verdict, "named first"]
-    if planted.cause or report.verdict != "same":
-        print(f"seed {planted.seed}, planted {planted.cause}: {report.verdict} {causes} {report.reason}", flush=True)
-    return [report.verdict]
+    return report
 
 
-def run_plainly(planted: Mutant) -> list[str]:
-    """The outcomes to count. A surprise is printed."""
-    if planted.cause in oracle.NOT_IN_WEIGHTS:
-        return ["of a kind that weights do not show"]
-    distance = oracle.distance_from_one_rank(planted)
-    differs = distance > oracle.ROUNDING
-    if differs != bool(planted.cause):
-        print(f"seed {planted.seed}, planted {planted.cause}: the weights are {distance:.2g} apart", flush=True)
-    return ["weights differ" if differs else "weights agree"]
+def planted(seeds: range) -> Iterator[str]:
+    for seed, faulty in itertools.product(seeds, (False, True)):
+        one = mutant(seed, faulty)
+        truth = "not shown by weights"
+        if one.cause not in oracle.NOT_IN_WEIGHTS:
+            truth = "weights differ" if oracle.distance_from_one_rank(one) > oracle.ROUNDING else "weights agree"
+        report = check(one.text, one.num_ranks)
+        causes = [finding.cause for finding in report.errors]
+        is_right = causes[:1] == [one.cause] if faulty else report.verdict == "same"
+        if not is_right or truth == ("weights agree" if faulty else "weights differ"):
+            print(f"seed {seed}, planted {one.cause}, {truth}: {report.verdict} {causes} {report.reason}", flush=True)
+        named = ", named first" if faulty and is_right else ""
+        yield f"{'faulty' if faulty else 'correct'}, {truth}: {report.verdict}{named}"
+
+
+def edited_blindly(seeds: range) -> Iterator[str]:
+    """A script that does not run to its end is no silent fault, and the next seed takes its place."""
+    num_left = len(seeds)
+    for seed in itertools.count(seeds.start):
+        one = blind(seed)
+        differing = oracle.what_differs(one)
+        if differing is None:
+            continue
+        report = check(one.text, one.num_ranks)
+        causes = [finding.cause for finding in report.findings if finding.severity != "note"]
+        verdict = report.verdict
+        warned = ", with a warning about the score" if verdict == "same" and "metric-differs" in causes else ""
+        if verdict != ("different" if differing else "same"):
+            print(f"seed {seed}, {one.edit}, {differing}: {verdict} {causes} {report.reason}", flush=True)
+        yield f"{'differs in ' + differing[0] if differing else 'agrees'}: {verdict}{warned}"
+        num_left -= differing != oracle.DOES_NOT_FINISH
+        if not num_left:
+            return
+
+
+def smallest() -> Iterator[str]:
+    for name, parts in SMALL_FAULTS.items():
+        found = None
+        for size in (0.1, 0.03, 0.01, 0.003, 0.001, 3e-4, 1e-4, 3e-5, 1e-5):
+            text = script(loader=ONE_BATCH, **parts).replace("OFF", f"(1 + {size} * (world - 1))")
+            if all(finding.severity == "note" for finding in check(text, 2).findings):
+                break
+            found = size
+        yield f"{name}: found down to {found}"
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--count", type=int, default=150, help="of each kind")
+    parser.add_argument("kind", choices=["planted", "blind", "smallest"])
+    parser.add_argument("--count", type=int, help="pairs of planted scripts (default 100), or blind ones (default 300)")
     parser.add_argument("--first-seed", type=int, default=0)
-    parser.add_argument("--oracle", action="store_true", help="compare the final weights of plain runs")
     args = parser.parse_args()
+    seeds = range(args.first_seed, args.first_seed + (args.count or (100 if args.kind == "planted" else 300)))
     forking.enable()
-    totals: Counter[str] = Counter()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        for seed in range(args.first_seed, args.first_seed + args.count):
-            for faulty in (False, True):
-                outcomes = (run_plainly if args.oracle else checked)(mutant(seed, faulty))
-                totals.update(f"{'faulty' if faulty else 'correct'}, {outcome}" for outcome in outcomes)
-    for outcome, count in sorted(totals.items()):
-        print(f"{outcome}: {count} of {args.count}")
+        outcomes = {"planted": planted(seeds), "blind": edited_blindly(seeds), "smallest": smallest()}[args.kind]
+        for outcome, count in sorted(Counter(outcomes).items()):
+            print(f"{count:4} {outcome}")
 
 
 if __name__ == "__main__":

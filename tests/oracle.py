@@ -1,5 +1,6 @@
-"""Tests a mutant's label without samestep: plain runs on its N ranks and on one, compared in their final weights."""
+"""Tests a mutant's label without samestep: plain runs on its N ranks and on one, compared in what they leave."""
 
+import copy
 import multiprocessing
 
 import numpy as np
@@ -9,6 +10,9 @@ from ranks import run_ranks
 NOT_IN_WEIGHTS = ("rng-shared", "data-order-repeats", "collective-mismatch")
 # The runs are in float64. Adam magnifies its rounding to about 1e-11 where a gradient is zero in exact arithmetic.
 ROUNDING = 1e-9
+LAST_PRINTED_DIGIT = 2e-6
+HANG_SECONDS = 10
+DOES_NOT_FINISH = ["a crash or a hang"]
 # A plain run cannot give one rank the draws of several, so they go. torch's own SyncBatchNorm needs a GPU.
 REWRITES = {
     'dist.init_process_group("gloo")': "",
@@ -32,15 +36,54 @@ torch.set_default_dtype(torch.float64)
 """
 
 
-def _final_weights(text):
+def _run(text):
+    """The final weights, all that was saved, and the numbers that were printed."""
+    import torch
     import torch.distributed as dist
 
     multiprocessing.set_start_method("fork", force=True)  # for the loader's workers, as in a fresh interpreter
     if not dist.is_initialized():
         dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
-    names = {}
+    saved, printed = [], []
+    torch.save = lambda content, path: saved.append(copy.deepcopy(content))
+    names = {"print": lambda line: printed.append(float(line.split()[-1]))}
     exec(text, names)
-    return np.concatenate([weight.detach().numpy().ravel() for weight in names["net"].parameters()])
+
+    def flat(tensors):
+        return np.concatenate([tensor.detach().numpy().ravel() for tensor in tensors])
+
+    return {
+        "weights": flat(names["net"].parameters()),
+        "saved state": np.array([flat(torch.utils._pytree.tree_leaves(content)) for content in saved]),
+        "scores": np.array(printed),
+    }
+
+
+def _final_weights(text):
+    return _run(text)["weights"]
+
+
+def what_differs(mutant):
+    """For a blind mutant. None if it does not run to its end even on one rank."""
+    text = PRELUDE + mutant.text.replace('dist.init_process_group("gloo")', "")
+    try:
+        (alone,) = run_ranks(1, _run, text)
+    except AssertionError:
+        return None
+    try:
+        by_rank = run_ranks(mutant.num_ranks, _run, text, seconds=HANG_SECONDS)
+    except AssertionError:
+        return DOES_NOT_FINISH
+    return [kind for kind, expected in alone.items() if _differs([rank[kind] for rank in by_rank], expected, kind)]
+
+
+def _differs(by_rank, expected, kind):
+    """A rank may leave saving and printing to another."""
+    found = [values for values in by_rank if values.size]
+    if not found or any(values.shape != expected.shape for values in found):
+        return bool(found or expected.size)
+    limit = LAST_PRINTED_DIGIT if kind == "scores" else ROUNDING
+    return not all(np.linalg.norm(values - expected) <= limit * np.linalg.norm(expected) for values in found)
 
 
 def distance_from_one_rank(planted):

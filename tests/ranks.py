@@ -27,14 +27,14 @@ def _rank(function, args, rank, world_size, folder):
     os._exit(0)
 
 
-def run_ranks(world_size, function, *args):
+def run_ranks(world_size, function, *args, seconds=120):
     """Each rank's result."""
     start_server("torch")
     with tempfile.TemporaryDirectory() as folder:
         ranks = [CONTEXT.Process(target=_rank, args=(function, args, r, world_size, folder)) for r in range(world_size)]
         for process in ranks:
             process.start()
-        deadline, error = time.monotonic() + 120, Path(folder, "error")
+        deadline, error = time.monotonic() + seconds, Path(folder, "error")
         while any(process.is_alive() for process in ranks) and not error.exists() and time.monotonic() < deadline:
             time.sleep(0.02)
         time.sleep(0.1 * error.exists())
@@ -42,4 +42,6 @@ def run_ranks(world_size, function, *args):
             process.kill()
             process.join()
         assert not error.exists(), error.read_text()
-        return [pickle.loads(Path(folder, str(rank)).read_bytes()) for rank in range(world_size)]
+        results = [Path(folder, str(rank)) for rank in range(world_size)]
+        assert all(path.exists() for path in results), "a rank hung or was killed"
+        return [pickle.loads(path.read_bytes()) for path in results]

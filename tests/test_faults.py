@@ -259,7 +259,9 @@ def test_the_cause_is_named_and_located(check, name):
 
 
 def test_every_cause_has_a_script_here_or_a_recording_or_a_watched_run():
-    assert set(rules()) - {name.partition("/")[0] for name in FAULTS} == {"transport-hang", "gradient-outlier"}
+    in_files_of_their_own = {"collective-race", "update-differs", "state-differs", "resume-differs"}
+    elsewhere = {"transport-hang", "gradient-outlier", *in_files_of_their_own}
+    assert set(rules()) - {name.partition("/")[0] for name in FAULTS} == elsewhere
 
 
 def test_a_second_fault_shows_behind_batch_norm_even_when_that_is_allowed(check):

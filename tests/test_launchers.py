@@ -83,7 +83,7 @@ class Model(lightning.LightningModule):
     def training_step(self, x):
         return self.layer(x).square().mean()
     def validation_step(self, x):
-        self.log("loss", self.training_step(x))
+        self.log("loss", self.training_step(x), sync_dist=True)
     def configure_optimizers(self):
         optimizer = torch.optim.Adam(self.parameters())
         schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.1, self.trainer.estimated_stepping_batches)
@@ -193,6 +193,7 @@ def test_lightning(unforked):
     assert_clean(report)
     # EarlyStopping found its figure though the epoch was shortened, so nothing was recorded twice.
     assert sorted(run.name for run in Path(report.folder).iterdir()) == ["1-record", "2-reference"]
+    assert {"scores", "saved tensors"} <= set(report.checked)
 
 
 KWARGS = """

@@ -1,5 +1,6 @@
 import oracle
 import pytest
+from blind import blind
 from mutants import mutant
 
 pytestmark = pytest.mark.forks
@@ -24,3 +25,15 @@ def test_plain_runs_of_a_faulty_script_end_with_other_weights(seed):
     planted = mutant(seed, faulty=True)
     assert planted.cause not in oracle.NOT_IN_WEIGHTS
     assert oracle.distance_from_one_rank(planted) > oracle.ROUNDING
+
+
+@pytest.mark.parametrize("seed", range(2000, 2004))
+def test_a_blind_edit_gets_the_verdict_that_plain_runs_show(check, seed):
+    edited = blind(seed)
+    differing = oracle.what_differs(edited)
+    report = check(edited.text, n=edited.num_ranks)
+    expected = {"different"} if differing else {"same"}
+    if differing == oracle.DOES_NOT_FINISH:
+        expected.add("inconclusive")  # as for any script that crashes
+    assert differing is not None
+    assert report.verdict in expected, f"{edited.edit} {differing} {report.reason}"

@@ -104,7 +104,7 @@ def test_from_a_later_step_the_reference_gets_the_optimizers_state(check, parts)
 
 def test_a_wrong_update_is_found_from_a_later_step_too(check):
     report = check(script(**SHARDED, optimizer=NORMALISED), n=4, from_step=2, steps=3)
-    assert "the update differs" in report.errors[0].message
+    assert [(finding.cause, finding.step) for finding in report.errors] == [("update-differs", 2)]
 
 
 def test_an_update_whose_state_cannot_be_handed_over_is_not_checked(check):

@@ -300,6 +300,27 @@ def test_checkpoints_written_by_native_code_are_left_alone(check_tf):
     assert Path("model.index").read_text() == "the real run's"
 
 
+BY_FUNCTION = """
+    def make(context):
+        part = tf.data.Dataset.from_tensor_slices((X, Y)).shard(context.{}, context.input_pipeline_id)
+        return part.shuffle(96).repeat().batch(context.get_per_replica_batch_size(BATCH))
+    for batch, _ in zip(strategy.distribute_datasets_from_function(make), range(4)):
+        strategy.run(replica_step, args=batch)
+"""
+
+
+def test_a_pipeline_that_is_sharded_by_replica_loses_samples(check_tf):
+    report = check_tf(loop(run=BY_FUNCTION.format("num_replicas_in_sync")))
+    assert [finding.cause for finding in report.findings] == ["data-lost"], report.reason + report.script_output
+    assert "48 of the 96" in report.findings[0].message
+
+
+def test_a_pipeline_that_is_sharded_by_machine_is_in_order(check_tf):
+    report = check_tf(loop(run=BY_FUNCTION.format("num_input_pipelines")))
+    assert (report.verdict, report.findings) == ("same", ())
+    assert {"sharding", "updates (within 0.2%)"} <= set(report.checked)
+
+
 def test_the_example_is_the_same(check_tf):
     example = Path(__file__).parent.parent / "examples" / "tensorflow_towers.py"
     report = check_tf(example.read_text())

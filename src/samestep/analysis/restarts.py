@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass, field
 from typing import Literal
 
@@ -85,6 +85,13 @@ def losses(restart: Restart) -> dict[Kind, Loss]:
     if not found:
         look_for("saved", lambda rank, _: _next_save(*pairs[rank], restart.first_step))
     return found
+
+
+def could_hide(found: Collection[Kind], kind: Kind) -> bool:
+    """Whether these losses keep another kind from showing."""
+    if kind in ("generators", "buffers"):
+        return not {"weights", "samples", "generators"}.isdisjoint(found)
+    return kind in ("other", "saved") and bool(found)
 
 
 def _apart(one: np.ndarray, other: np.ndarray, share: float) -> bool:

@@ -101,8 +101,8 @@ class Laboratory:
         later = replace(later, reference=found.run.recording, comparison=comparison, code=evidence.code)
         return later if later.compared else None
 
-    def restart(self, on_one_rank: bool) -> Restart:
-        return restarts.restart(self._runs, on_one_rank)
+    def restart(self, evidence: Evidence, on_one_rank: bool) -> Restart:
+        return restarts.restart(self._runs, evidence.world_size, on_one_rank)
 
     def has_errors(self, evidence: Evidence) -> bool:
         return any(

@@ -12,7 +12,7 @@ from samestep.pipeline.runs import Runs, last_line
 from samestep.recording.events import Progress, Tally
 
 # With a folder, a suffix, or a number at its end, as in out/last, last.pt and checkpoint-500.
-LOOKS_LIKE_A_PATH = re.compile(r"[^-].*(/|\.[A-Za-z]\w*$|[A-Za-z][-_]\d+$)|/")
+LOOKS_LIKE_A_PATH = re.compile(r"[^-].*(/|\.[A-Za-z]\w*$|[A-Za-z]{2}[-_]\d+$)|/")
 
 
 def named_files(command: Command, resume: Command) -> tuple[str, ...]:
@@ -28,7 +28,7 @@ def named_files(command: Command, resume: Command) -> tuple[str, ...]:
     return tuple(path.removeprefix(os.getcwd() + os.sep) for path in paths)
 
 
-def restart(runs: Runs, on_one_rank: bool) -> Restart:
+def restart(runs: Runs, world_size: int, on_one_rank: bool) -> Restart:
     options = runs.options
     assert options.resume is not None
     plan = replace(
@@ -36,7 +36,8 @@ def restart(runs: Runs, on_one_rank: bool) -> Restart:
     )
     where = ""
     if on_one_rank:
-        plan, where = replace(plan, mode="reference", world_size=1), " on 1 rank"
+        # Its epochs may have that many times the steps, and some losses show only when one ends.
+        plan, where = replace(plan, mode="reference", world_size=1, steps=plan.steps * world_size), " on 1 rank"
     unbroken = runs.run(Job(options.command, plan), f"running past the first save{where}")
     if problem := _before_the_save(unbroken, plan.needed_files):
         return Restart(unbroken.recording, problem=problem)

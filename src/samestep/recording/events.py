@@ -312,6 +312,15 @@ class Contents(Event):
 
 
 @dataclass(frozen=True)
+class Pipeline(Event):
+    """The samples of an input pipeline that the script spreads over its replicas, counted after the run."""
+
+    site: Site | None
+    num_distinct: int | None  # None if it could not be read to its end
+    batch_size: int = 0  # of all replicas together
+
+
+@dataclass(frozen=True)
 class Input(Event):
     """A tensor without gradient enters a model, or meets a model's output on the way to the loss."""
 

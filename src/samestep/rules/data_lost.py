@@ -8,6 +8,7 @@ from samestep.analysis.coverage import coverage
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at, unlabelled
 from samestep.outcomes import Passed, Result, Skipped
+from samestep.recording.events import Pipeline
 from samestep.recording.reader import Process
 from samestep.rules.rule import NO_LOADER, NO_REFERENCE, Rule
 
@@ -18,6 +19,8 @@ LOST = "samples that no rank reads"
 def check(evidence: Evidence) -> Iterator[Result]:
     if evidence.world_size == 1:
         yield Passed()  # towers cut up batches that one loader has read
+    elif evidence.first.of(Pipeline):
+        yield from _in_pipelines(evidence)
     elif not evidence.first_epoch:
         yield Skipped(LOST, NO_LOADER)
     else:
@@ -27,6 +30,27 @@ def check(evidence: Evidence) -> Iterator[Result]:
             result = _in_passes(evidence, passes)
             if isinstance(result, Finding) and result.severity == "error":
                 yield result
+
+
+def _in_pipelines(evidence: Evidence) -> Iterator[Result]:
+    on_one_device = evidence.one.of(Pipeline) if evidence.one else []
+    if not on_one_device:
+        yield Skipped(LOST, NO_REFERENCE)
+    for theirs, own in zip(evidence.first.of(Pipeline), on_one_device):
+        together, alone = theirs.num_distinct, own.num_distinct
+        if together is None or alone is None or str(theirs.site) != str(own.site):
+            yield Skipped(LOST, "the input pipeline could not be read to its end")
+        elif alone - together < min(theirs.batch_size, alone / 2):
+            yield Passed("sharding")
+        else:
+            yield Finding(
+                RULE.cause,
+                f"an epoch reads {together} of the {alone} samples that one device reads",
+                step=1,
+                ranks=evidence.all_ranks,
+                locations=at((theirs.site, "spreads the pipeline over the replicas")),
+                help="shard by the number of input pipelines: the replicas of one machine all read from one",
+            )
 
 
 def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:

@@ -1,6 +1,6 @@
 """A restarted run does not go on as the unbroken one does."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from samestep.analysis import restarts
@@ -47,12 +47,12 @@ class Restarts:
 def _perform(evidence: Evidence, lab: Lab) -> tuple[Evidence, Restarts | None]:
     if not evidence.follows_outputs:
         return in_doubt(evidence, "--resume checks PyTorch scripts only"), None
-    on_ranks = lab.restart(on_one_rank=False)
+    on_ranks = lab.restart(evidence, on_one_rank=False)
     if on_ranks.problem:
         return in_doubt(evidence, f"the restart could not be checked: {on_ranks.problem}"), Restarts(on_ranks)
     if not restarts.losses(on_ranks):
         return evidence, Restarts(on_ranks)
-    alone = lab.restart(on_one_rank=True)
+    alone = lab.restart(evidence, on_one_rank=True)
     if alone.problem:
         evidence = in_doubt(evidence, f"the restart differs, and could not be tried on one rank: {alone.problem}")
     return evidence, Restarts(on_ranks, alone)
@@ -80,12 +80,18 @@ def _judge(found: Restarts, lost: list[Loss], world_size: int) -> Finding:
         own = [loss for loss in lost if len(loss.ranks) < world_size]
         return _finding(found.on_ranks, own or lost, "error" if own else "warning", "")
     alone = restarts.losses(found.alone)
-    own = [loss for loss in lost if loss.kind not in alone]
+    own = [loss for loss in lost if _is_the_ranks_own(loss, alone, world_size)]
     if not own:
-        return _finding(found.on_ranks, lost, "warning", "a restart on one device loses the same")
+        too = " and ".join(LOST[kind] for kind in alone)
+        return _finding(found.on_ranks, lost, "warning", f"a restart on one device differs too: it loses {too}")
     shared = " and ".join(LOST[loss.kind] for loss in lost if loss.kind in alone)
     note = f"it also loses {shared}, as one device does" if shared else "a restart on one device keeps it"
     return _finding(found.on_ranks, own, "error", note)
+
+
+def _is_the_ranks_own(loss: Loss, alone: Collection[Kind], world_size: int) -> bool:
+    spares_a_rank = len(loss.ranks) < world_size and loss.kind != "saved"  # one rank saves for all
+    return loss.kind not in alone and (spares_a_rank or not restarts.could_hide(alone, loss.kind))
 
 
 def _finding(restart: Restart, lost: list[Loss], severity: Severity, on_one_device: str) -> Finding:

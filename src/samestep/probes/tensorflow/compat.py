@@ -16,6 +16,8 @@ from tensorflow.python.util import tf_stack
 
 # Places to patch, as (module, name).
 STRATEGY_RUN = "tensorflow.python.distribute.distribute_lib", "StrategyBase.run"
+DISTRIBUTE_DATASET = STRATEGY_RUN[0], "StrategyBase.experimental_distribute_dataset"
+DISTRIBUTE_FUNCTION = STRATEGY_RUN[0], "StrategyBase.distribute_datasets_from_function"
 MIRRORED = [
     ("tensorflow.python.distribute.mirrored_strategy", f"{name}.__init__")
     for name in ("MirroredStrategy", "MirroredStrategyV1")

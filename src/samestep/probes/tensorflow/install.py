@@ -34,6 +34,7 @@ def _patches(session: Session) -> list[Patch]:
     from samestep.probes.tensorflow.observe.graphs import Graphs
     from samestep.probes.tensorflow.observe.norms import Norms
     from samestep.probes.tensorflow.observe.ops import Ops
+    from samestep.probes.tensorflow.observe.pipelines import Pipelines
     from samestep.probes.tensorflow.observe.replicas import BACKEND, Replicas
     from samestep.probes.tensorflow.observe.sessions import Sessions
     from samestep.probes.tensorflow.observe.state import States
@@ -62,5 +63,6 @@ def _patches(session: Session) -> list[Patch]:
     updates = Updates(recorder, places, variables, replicas, graphs)
     compat.listen(graphs)
     probes = devices, Functions(session), widener, places, variables, graphs, draws, norms, replicas, sessions
+    patches_of_data = Pipelines(recorder).patches()
     patches = [entry for probe in probes for entry in probe.patches()]
-    return patches + attach_engines("tensorflow", updates, variables.weights_of)
+    return patches + patches_of_data + attach_engines("tensorflow", updates, variables.weights_of)

@@ -8,6 +8,7 @@ from torch import nn
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
+from samestep.probes.torch import compat
 from samestep.probes.torch.alter.devices import FACTORIES, METHODS
 from samestep.probes.torch.tensors import map_tensors
 
@@ -19,6 +20,8 @@ def in_float32(session: Session) -> list[Patch]:
         return torch.float32 if isinstance(value, torch.dtype) and value in HALF else value
 
     def ask(original: Original, *args: Any, **kwargs: Any) -> Any:
+        if not compat.is_observed():  # our own copy of a sample keeps its type
+            return original(*args, **kwargs)
         result = original(*map(widened, args), **{name: widened(value) for name, value in kwargs.items()})
         # What was loaded from a file is in half precision without anyone asking for it.
         return result.float() if isinstance(result, torch.Tensor) and result.dtype in HALF else result

@@ -31,7 +31,11 @@ class Draws:
     @property
     def _training_began(self) -> bool:
         """A script that updates its weights by hand has no optimizer to show it."""
-        return len(self._engines) > 0 or self._session.step > 1 or self._pacer.latest is not None
+        return len(self._engines) > 0 or self._has_stepped or self._pacer.latest is not None
+
+    @property
+    def _has_stepped(self) -> bool:
+        return self._session.step > self._session.plan.start_step
 
     def patches(self) -> list[Patch]:
         return [Patch("numpy.random", name, self._numpy) for name in NUMPY_DRAWS]
@@ -52,7 +56,7 @@ class Draws:
         session = self._session
         name = compat.op_name(op)
         # Earlier draws initialise weights and build data, and both are replayed by other means.
-        initialises = not len(self._engines) and session.step == 1 and name.endswith("_")
+        initialises = not len(self._engines) and not self._has_stepped and name.endswith("_")
         if not session.modules and (initialises or not self._training_began):
             return result
         if name == "native_dropout":  # CUDA's dropout returns the output and the mask
