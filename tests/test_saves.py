@@ -1,7 +1,7 @@
 """What a script keeps and saves, against one device's."""
 
 import pytest
-from scripts import script
+from scripts import no_loader, script
 from verdicts import assert_found, assert_not_checked, assert_sound
 
 ONE_BATCH = "sampler = DistributedSampler(dataset)\nloader = DataLoader(dataset, 16 // world, sampler=sampler)"
@@ -109,3 +109,27 @@ def test_a_saved_tensor_can_be_ignored(check):
 def test_a_failure_after_the_last_step_of_one_device_spoils_nothing(check):
     report = check(script(after="assert world > 1\ntorch.save(net.state_dict(), f'{rank}.pt')"), steps=99)
     assert_not_checked(report, "did not save at the same step")
+
+
+def test_a_helper_that_holds_the_model_on_rank_0_alone_renames_nothing(check):
+    before = "if rank == 0:\n    helper = nn.ModuleDict(dict(online=net, average=copy.deepcopy(net)))"
+    end = """
+        if rank == 0:
+            with torch.no_grad():
+                helper.average(X)
+            torch.save(helper.state_dict(), "last.pt")
+    """
+    assert_sound(check(script(before=before, epoch_end=end)), "saved tensors")
+
+
+def test_a_model_that_is_put_inside_another_after_its_first_call_is_still_followed(check):
+    before = "net(X)\nmodel = DDP(nn.Sequential(net, nn.Identity()))"
+    assert_sound(check(script(wrap="", before=before)), "updates")
+
+
+def test_a_summed_buffer_that_goes_into_inputs_cut_by_hand_is_found(check):
+    parts = no_loader("torch.arange(rank * 16 // world, (rank + 1) * 16 // world) + 16 * _")
+    step = "optimizer.step()\nmean = x.mean(0)\ndist.all_reduce(mean)\nnet.mean.lerp_(mean, 0.1)  # here"
+    net = "net = nn.Linear(10, 4)\nnet.register_buffer('mean', torch.zeros(10))"
+    text = script(**parts, net=net, loss="loss = F.cross_entropy(model(x - net.mean), y)", step=step)
+    assert_found(check(text), "state-differs")

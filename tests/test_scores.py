@@ -42,6 +42,7 @@ ERRORS = {
 }
 WARNINGS = {
     "the mean of rank 0's shard": scoring("score = total.item() / len(valid.sampler)"),
+    "samples that no rank scores": scoring(RIGHT).replace("len(V), world))", "len(V), 2 * world - 1))  # here"),
     "a mean of unequal shards' means": scoring(SUMMED + " / world", size=5),
     "summed, and too long to read whole": scoring(SUMMED, size=400),
 }

@@ -83,6 +83,18 @@ def coverage(passes: Sequence[Pass], ranks: Sequence[Process], reference: Proces
     return Coverage(together, alone, global_batch, epoch.is_assumed_disjoint)
 
 
+def distinct_indices(passes: Sequence[Pass], alone: Pass) -> tuple[int, int] | None:
+    """How many samples some ranks' passes have between them, and one device's own. None if that is not known."""
+    orders = [entry.order.indices for entry in passes if entry.order]
+    if not orders or len(orders) < len(passes) or alone.order is None or not alone.epoch.batched:
+        return None
+    own, together = Reading.of(alone.order.indices), Reading.of(np.concatenate(orders))
+    if own.num_repeats:
+        return None
+    is_one_dataset = all(entry.epoch.dataset_size == alone.epoch.dataset_size for entry in passes)
+    return together.num_distinct if is_one_dataset else together.num_read, own.num_distinct
+
+
 def _from_streams(passes: Sequence[Pass]) -> _Epoch | None:
     if all(entry.ended for entry in passes):
         read = [Census.name_of((sample,)) for entry in passes for sample in entry.samples]

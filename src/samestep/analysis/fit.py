@@ -150,8 +150,9 @@ def is_factor(one: float, other: float) -> bool:
     return math.isclose(one, other, rel_tol=SAME_FACTOR)
 
 
-def is_uneven(weights: np.ndarray) -> bool:
-    return float(np.ptp(weights)) > UNEVEN * float(np.abs(weights).max())
+def is_uneven(weights: np.ndarray, epsilon: float = 0.0) -> bool:
+    """`epsilon` is that of the arithmetic which the weights were fitted to."""
+    return float(np.ptp(weights)) > max(UNEVEN, epsilon) * float(np.abs(weights).max())
 
 
 def is_round(factor: float) -> bool:

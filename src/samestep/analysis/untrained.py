@@ -9,7 +9,17 @@ from dataclasses import dataclass
 from samestep.analysis import doubts, gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.recording import names
-from samestep.recording.events import HALF_EPSILONS, Collective, Input, Normalise, Update, Value, WrapperCall
+from samestep.recording.events import (
+    HALF_EPSILONS,
+    Chance,
+    Collective,
+    Draw,
+    Input,
+    Normalise,
+    Update,
+    Value,
+    WrapperCall,
+)
 from samestep.recording.reader import Process
 
 ROUNDING = 2e-6  # some tens of float32 roundings
@@ -23,7 +33,33 @@ def trained_names(evidence: Evidence) -> set[str]:
 
 
 def was_handed_inputs(one: Process, step: int) -> bool:
+    """Whether the reference's own data may be other than the ranks'.
+
+    Inputs that were equal at first, with no chance in them, differ later only through state such as a running mean.
+    """
+    inputs = one.of(Input)
+    began_equal = all(entry.match in ("equal", "") for entry in inputs if entry.step == inputs[0].step)
+    if began_equal and not one.of(Chance) and all(draw.module for draw in one.of(Draw)):
+        return False
     return any(entry.match == "substituted" for near in (step, step + 1) for entry in one.of(Input, near))
+
+
+def were_out_of_sight(evidence: Evidence) -> bool:
+    """Whether the script updates such tensors outside its model, from data that the reference did not have."""
+    one = evidence.comparison.one
+    trained = trained_names(evidence)
+    for gap in evidence.compared[1:] if one else []:
+        now, before = (replicas.in_use(evidence.first, step) for step in (gap.step, gap.step - 1))
+        written = (name for name, value in now.items() if value.written_outside and name not in trained)
+        changed = [name for name in written if name in before and now[name].blob != before[name].blob]
+        if one and any(_differs_by_bits(now[name], one, gap.step, name) for name in changed):
+            return was_handed_inputs(one, gap.step)
+    return False
+
+
+def _differs_by_bits(value: Value, one: Process, step: int, name: str) -> bool:
+    alone = replicas.in_use(one, step).get(name)
+    return alone is not None and alone.blob != value.blob
 
 
 @dataclass(frozen=True)

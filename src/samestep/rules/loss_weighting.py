@@ -36,7 +36,7 @@ def _from_the_fit(evidence: Evidence, gap: Gap, weighting: fit.Weighting, used: 
     word = evidence.shards.word
     shares = used / np.maximum(weighting.right, NO_WEIGHT)  # how much each part counts for, against what it should
     heavy, light = (weighting.parts[int(index)].shard for index in (shares.argmax(), shares.argmin()))
-    if not fit.is_uneven(shares) and not weighting.has_empty_part:
+    if not fit.is_uneven(shares, gap.tolerance.epsilon) and not weighting.has_empty_part:
         if not _follows_the_data(evidence, gap):
             return None
         message = (

@@ -6,7 +6,7 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterator
 from dataclasses import replace
 
-from samestep.analysis import samples, scores
+from samestep.analysis import coverage, samples, scores
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.scores import Difference
 from samestep.experiments import reach, scoring
@@ -41,7 +41,29 @@ def check(evidence: Evidence) -> Iterator[Result]:
     later = reach.furthest(evidence)
     padded = (_padding(later, later.one, *entry) for entry in _padded_evaluations(later) if later.one)
     yield from itertools.islice(filter(None, padded), 1)
+    yield from itertools.islice(_left_out(later), 1)
     yield _reported_scores(evidence)
+
+
+def _left_out(evidence: Evidence) -> Iterator[Finding]:
+    """The reference scores the samples that the ranks read, so its numbers cannot show those that none did."""
+    evaluated = (call.key for calls in scores.evaluations(evidence.first).values() for call in calls)
+    training = set(evidence.first.training_passes())
+    for key in (key for key in dict.fromkeys(evaluated) if key not in training):
+        passes = samples.passes(evidence.ranks, key)
+        alone = samples.find_pass(evidence.one, key) if evidence.one else None
+        counts = coverage.distinct_indices(passes, alone) if alone else None
+        if counts and counts[0] < counts[1] and passes[0].epoch.step < evidence.agreement.sound_until:
+            yield Finding(
+                RULE.cause,
+                f"the evaluation reads {counts[0]} of the {counts[1]} samples that one device scores",
+                "warning",
+                step=passes[0].epoch.step,
+                ranks=evidence.all_ranks,
+                locations=at(*unlabelled(passes[0].epoch.sites)),
+                help="give every sample to one rank, and evaluate on all of them. A rank that does so alone needs all",
+                variant="left-out",
+            )
 
 
 def _reported_scores(evidence: Evidence) -> Result:

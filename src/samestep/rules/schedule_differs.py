@@ -35,7 +35,9 @@ FOLLOWS_LOADER_LENGTH = Experiment(Stage.SCHEDULE, _bends_with_a_larger_batch, _
 
 def check(evidence: Evidence) -> Iterator[Result]:
     difference = schedules.first_difference(evidence)
-    if not schedules.can_be_compared(evidence):
+    if evidence.compared and evidence.compared[0].reference.by_hand:
+        yield Passed()  # the rate shows in the update alone
+    elif not schedules.can_be_compared(evidence):
         why = "the 1-rank run has other groups of parameters" if evidence.compared else NO_REFERENCE
         yield Skipped(AGAINST_ONE_DEVICE, why)
     elif difference is None or evidence.made_good:

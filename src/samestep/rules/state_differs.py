@@ -7,7 +7,7 @@ from samestep.analysis.evidence import Evidence
 from samestep.experiments import reach
 from samestep.findings import Finding, at
 from samestep.outcomes import Passed, Result, Skipped
-from samestep.recording.events import Chance, Input, Saved
+from samestep.recording.events import Chance, Saved
 from samestep.rules.phrases import percent, some, subjects
 from samestep.rules.rule import NO_REFERENCE, NOT_FOLLOWED, Rule
 
@@ -84,8 +84,8 @@ def _doubt(evidence: Evidence, entry: saved.Difference) -> str:
         return ""
     if evidence.batch_grows or any(gap.ranks[0].settings != gap.reference.settings for gap in evidence.compared):
         return "they may follow the batch or the learning rate, which differ too"
-    baseline = evidence.comparison.baseline
-    own_data = baseline.everywhere(Chance) or any(entry.match == "substituted" for entry in baseline.everywhere(Input))
+    one = evidence.comparison.one
+    own_data = one is None or one.of(Chance) or any(untrained.was_handed_inputs(one, s) for s in range(1, entry.step))
     return "the 1-rank run may have computed them from other data" if entry.kind == "accumulated" and own_data else ""
 
 

@@ -34,6 +34,8 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield _finding(evidence, parted)
     elif unlike and unlike.had_other_inputs:
         yield Skipped(TOPIC, "they differ, but so did the 1-rank run's inputs")
+    elif untrained.were_out_of_sight(evidence):
+        yield Skipped(TOPIC, "the 1-rank run updated some from data of its own")
     elif not evidence.compared:
         yield Skipped(TOPIC, NO_REFERENCE)
     else:

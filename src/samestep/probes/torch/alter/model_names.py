@@ -20,7 +20,8 @@ def match_names(session: Session, models: Models, states: States, engines: LiveE
     model = models.entry(module).model
     trained = {names.model_of(name) for update in session.source.ranks[0].of(Update) for name in update.gradients}
     same_class = [other for other in trained if names.class_of(other) == names.class_of(model)]
-    if len(same_class) == 1 and model not in trained:
+    holds_it = trained.intersection(models.inside(module))
+    if len(same_class) == 1 and model not in trained and not holds_it:
         states.forget(models.rename(model, same_class[0]))
 
 

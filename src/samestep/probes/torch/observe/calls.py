@@ -127,7 +127,7 @@ class Calls(TorchFunctionMode):
             return arguments
         for react in self._on_entering:
             react(module)
-        for model in (entry.model, LOOSE):
+        for model in (entry.model, *self._models.inside(module), LOOSE):
             self._states.record(model, "train" if training else "eval")
         if not training:
             return arguments

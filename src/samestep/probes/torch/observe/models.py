@@ -29,6 +29,7 @@ class Entry:
     model: str = ""
     path: str = ""
     stateful: bool = False
+    is_late: bool = False  # it was made after an optimizer
 
     @property
     def name(self) -> str:
@@ -45,6 +46,7 @@ class Models:
         self._session = session
         self._entries: dict[int, Entry] = {}
         self._roots: dict[str, weakref.ref[nn.Module]] = {}
+        self._has_optimizer = False
         self._shifts: Counter[str] = Counter()
         self._loose: dict[str, torch.Tensor] = {}
         self._names: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
@@ -59,7 +61,7 @@ class Models:
     def _remember(self, module: nn.Module) -> None:
         key = id(module)
         reference = weakref.ref(module, lambda _: self._entries.pop(key, None))
-        self._entries.setdefault(key, Entry(reference, self._session.sites.here()))
+        self._entries.setdefault(key, Entry(reference, self._session.sites.here(), is_late=self._has_optimizer))
 
     def entry(self, module: nn.Module) -> Entry:
         module = module.__dict__.get(ORIGIN, module)
@@ -76,7 +78,8 @@ class Models:
     def _name_family(self, module: nn.Module) -> None:
         """Names every module below this one's top parent."""
         modules = [entry for entry in self.live() if not module_tree.has_class(entry, module_tree.WRAPPERS)]
-        parents = {id(child): parent for parent in reversed(modules) for child in module_tree.children(parent).values()}
+        pairs = ((parent, child) for parent in reversed(modules) for child in module_tree.children(parent).values())
+        parents = {id(child): parent for parent, child in pairs if not self._only_holds(parent, child)}
         root = _top_parent(module, parents)
         model = self._entries[id(root)].model
         if not model:
@@ -88,6 +91,19 @@ class Models:
             if not entry.model:
                 entry.model, entry.path = model, path
                 entry.stateful = any(True for _ in itertools.chain(member.parameters(), member.buffers()))
+
+    def _only_holds(self, parent: nn.Module, child: nn.Module) -> bool:
+        """A moving average's helper may hold the trained model on one rank alone, and must not rename it there."""
+        known = self._entries.get(id(child))
+        holder = self._entries.get(id(parent))
+        return holder is not None and holder.is_late and known is not None and not known.is_late
+
+    def inside(self, module: nn.Module) -> list[str]:
+        """The other models that a call of this module may use."""
+        entry = self.entry(module)
+        members = (member for _, member in module_tree.walk(module)) if entry.is_late else ()
+        found = (self._entries[id(member)].model for member in members if self._only_holds(module, member))
+        return [model for model in dict.fromkeys(found) if model and model != entry.model]
 
     def _new_model_name(self, root: nn.Module, roots: list[nn.Module]) -> str:
         """Models of one class are numbered in the order in which they were made."""
@@ -129,10 +145,13 @@ class Models:
 
     def _members(self, model: str) -> Iterator[tuple[str, nn.Module]]:
         if (root := self._roots[model]()) is not None:
-            return module_tree.walk(root)
+            return ((path, member) for path, member in module_tree.walk(root) if self._is_own(root, member, model))
         # The top parent was a passing adapter, such as a profiler's. What it held keeps its names.
         entries = (entry for entry in list(self._entries.values()) if entry.model == model)
         return ((entry.path, module) for entry in entries if (module := entry.module()) is not None)
+
+    def _is_own(self, root: nn.Module, member: nn.Module, model: str) -> bool:
+        return not self._only_holds(root, member) or self._entries[id(member)].model in (model, "")
 
     def all_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
         return ((name, tensor) for reference, name in list(self._names.values()) if (tensor := reference()) is not None)
@@ -158,6 +177,7 @@ class Models:
 
     def adopt_loose(self, parameters: list[torch.Tensor]) -> None:
         """Names the parameters that no module holds. Modules are named later, once they are all put together."""
+        self._has_optimizer = True
         held = {id(tensor) for module in self.live() for tensor in compat.own_parameters(module).values()}
         for parameter in parameters:
             if id(parameter) not in held:
