@@ -11,8 +11,8 @@ from textwrap import dedent
 from scripts import script
 
 MENTIONS = re.compile(r"\b(rank|world|dist\.|DDP|DistributedSampler)")
-# Without these there is no job, or none with one device's global batch to hold it against.
-KEPT = re.compile(r"^(import|from) |process_group|get_rank|^BATCH")
+# Without these there is no job, or none with one device's global batch and random start to hold it against.
+KEPT = re.compile(r"^(import|from) |process_group|get_rank|^BATCH|manual_seed")
 REPLACEMENTS = [
     (r"\bworld\b", "1"),
     (r"\bworld\b", "(2 * world - 1)"),

@@ -10,7 +10,8 @@ from ranks import run_ranks
 NOT_IN_WEIGHTS = ("rng-shared", "data-order-repeats", "collective-mismatch")
 # The runs are in float64. Adam magnifies its rounding to about 1e-11 where a gradient is zero in exact arithmetic.
 ROUNDING = 1e-9
-LAST_PRINTED_DIGIT = 2e-6
+MATTERS = 1e-4  # Adam all but cancels a factor on the gradient, and then either verdict is right
+TOO_LITTLE = ["the weights, by under 0.01%"]
 HANG_SECONDS = 10
 DOES_NOT_FINISH = ["a crash or a hang"]
 # A plain run cannot give one rank the draws of several, so they go. torch's own SyncBatchNorm needs a GPU.
@@ -74,16 +75,17 @@ def what_differs(mutant):
         by_rank = run_ranks(mutant.num_ranks, _run, text, seconds=HANG_SECONDS)
     except AssertionError:
         return DOES_NOT_FINISH
-    return [kind for kind, expected in alone.items() if _differs([rank[kind] for rank in by_rank], expected, kind)]
+    distances = {kind: _distance([rank[kind] for rank in by_rank], expected) for kind, expected in alone.items()}
+    differing = [kind for kind, distance in distances.items() if not distance < MATTERS]
+    return differing or (TOO_LITTLE if distances["weights"] > ROUNDING else [])
 
 
-def _differs(by_rank, expected, kind):
+def _distance(by_rank, expected):
     """A rank may leave saving and printing to another."""
     found = [values for values in by_rank if values.size]
     if not found or any(values.shape != expected.shape for values in found):
-        return bool(found or expected.size)
-    limit = LAST_PRINTED_DIGIT if kind == "scores" else ROUNDING
-    return not all(np.linalg.norm(values - expected) <= limit * np.linalg.norm(expected) for values in found)
+        return np.inf if found or expected.size else 0
+    return np.max([np.linalg.norm(values - expected) for values in found]) / np.linalg.norm(expected)
 
 
 def distance_from_one_rank(planted):

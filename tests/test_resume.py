@@ -107,6 +107,11 @@ def test_a_restart_that_cannot_be_run_is_inconclusive(check, text, resume, why):
     assert why in report.reason
 
 
+def test_one_device_resumes_from_a_checkpoint_of_another_number(check):
+    text = resumable("f'step-{scheduler.last_epoch}.pt'", generators="pass")
+    assert_found(check(text, resume="train.py step-6.pt"), "resume-differs", "warning")
+
+
 def test_without_the_command_a_restart_is_not_checked(check):
     assert_not_checked(check(resumable()), "--resume")
 

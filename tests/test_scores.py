@@ -36,6 +36,9 @@ LONG = "X = torch.randn(4000, 10)\ndataset = TensorDataset(X, X[:, :4].argmax(1)
 ERRORS = {
     "never reduced": scoring(NEVER_REDUCED),
     "summed": scoring(SUMMED),
+    "of a model that knows nothing yet": scoring(
+        SUMMED, optimizer="optimizer = torch.optim.SGD(net.parameters(), 1e-4)"
+    ),
     "logged": scoring(SUMMED, "logging.info('val %.3f', score)  # here"),
     "cut by hand": scoring(NEVER_REDUCED, batches=BY_HAND),
     "only at the very end, after long epochs": scoring(SUMMED, when="after", data=LONG),

@@ -165,7 +165,7 @@ def _samples(rank: int, turns: Turns) -> Sign | None:
 
 def _other_generators(unbroken: Progress, resumed: Progress) -> str:
     apart = [name for name, state in unbroken.generators.items() if resumed.generators.get(name) != state]
-    return f"the random generators of {' and '.join(apart)} are in another state" if apart else ""
+    return f"the random generators of {', '.join(apart)} are in another state" if apart else ""
 
 
 def _generators(turns: Turns) -> Sign | None:

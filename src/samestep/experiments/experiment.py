@@ -108,8 +108,10 @@ class Lab(Protocol):
     def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
         """A recording that goes on until it has seen the awaited events, and its reference. None if it saw none."""
 
-    def restart(self, evidence: Evidence, on_one_rank: bool) -> Restart:
+    def restart(self) -> Restart:
         """The training command past its first save, and the resume command from there."""
+
+    def restart_on_one_rank(self, of_ranks: Restart) -> Restart: ...
 
     def has_errors(self, evidence: Evidence) -> bool:
         """Whether the verdict is `different` already."""

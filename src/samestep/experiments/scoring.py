@@ -12,7 +12,7 @@ from samestep.recording.events import Backward
 from samestep.recording.plan import Changes
 from samestep.recording.reader import Process
 
-MOVED = 0.02  # a figure such as the memory in use wavers by less
+MOVED = 0.005  # a figure such as the memory in use wavers by less
 SAME_LOSS = 1e-4
 MAX_EVALUATIONS = 3
 

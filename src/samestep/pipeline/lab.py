@@ -101,8 +101,11 @@ class Laboratory:
         later = replace(later, reference=found.run.recording, comparison=comparison, code=evidence.code)
         return later if later.compared else None
 
-    def restart(self, evidence: Evidence, on_one_rank: bool) -> Restart:
-        return restarts.restart(self._runs, evidence.world_size, on_one_rank)
+    def restart(self) -> Restart:
+        return restarts.on_the_ranks(self._runs)
+
+    def restart_on_one_rank(self, of_ranks: Restart) -> Restart:
+        return restarts.on_one_rank(self._runs, of_ranks)
 
     def has_errors(self, evidence: Evidence) -> bool:
         return any(

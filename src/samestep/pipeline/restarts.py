@@ -1,7 +1,9 @@
 """The two runs of --resume: one that goes on past a save, and one that starts from the files of that moment."""
 
+import glob
 import os
 import re
+from collections.abc import Callable
 from dataclasses import replace
 
 from samestep.analysis.restarts import Restart
@@ -9,7 +11,8 @@ from samestep.launch.command import Command
 from samestep.launch.jobs import Job
 from samestep.launch.supervisor import Run
 from samestep.pipeline.runs import Runs, last_line
-from samestep.recording.events import Progress, Tally
+from samestep.recording.events import Progress, Setting, Tally
+from samestep.recording.plan import Plan
 
 # With a folder, a suffix, or a number at its end, as in out/last, last.pt and checkpoint-500.
 LOOKS_LIKE_A_PATH = re.compile(r"[^-].*(/|\.[A-Za-z]\w*$|[A-Za-z]{2}[-_]\d+$)|/")
@@ -28,21 +31,47 @@ def named_files(command: Command, resume: Command) -> tuple[str, ...]:
     return tuple(path.removeprefix(os.getcwd() + os.sep) for path in paths)
 
 
-def restart(runs: Runs, world_size: int, on_one_rank: bool) -> Restart:
-    options = runs.options
-    assert options.resume is not None
-    plan = replace(
-        runs.plan, restart="unbroken", from_step=1, needed_files=named_files(options.command, options.resume)
-    )
-    where = ""
-    if on_one_rank:
-        # Its epochs may have that many times the steps, and some losses show only when one ends.
-        plan, where = replace(plan, mode="reference", world_size=1, steps=plan.steps * world_size), " on 1 rank"
-    unbroken = runs.run(Job(options.command, plan), f"running past the first save{where}")
-    if problem := _before_the_save(unbroken, plan.needed_files):
+def on_the_ranks(runs: Runs) -> Restart:
+    return _restart(runs, runs.plan, "", glob.escape)
+
+
+def on_one_rank(runs: Runs, of_ranks: Restart) -> Restart:
+    """Its epochs may have N times the steps, so it gets that many, and its checkpoints may have other numbers."""
+    world_size = of_ranks.unbroken.world_size
+    steps, last_step = world_size * runs.plan.steps, world_size * (of_ranks.first_step + 1)
+    plan = replace(runs.plan, mode="reference", world_size=1, steps=steps, last_step=last_step)
+    found = _restart(runs, plan, " on 1 rank", glob.escape)
+    has_numbers = any(_with_any_number(name) != glob.escape(name) for name in _needed(runs))
+    if has_numbers and not found.unbroken.everywhere(Progress):
+        return _restart(runs, plan, " on 1 rank", _with_any_number)
+    return found
+
+
+def _with_any_number(path: str) -> str:
+    return re.sub(r"\d+", "[0-9]*", glob.escape(path))
+
+
+def _resume_command(runs: Runs) -> Command:
+    assert runs.options.resume is not None
+    return runs.options.resume
+
+
+def _needed(runs: Runs) -> tuple[str, ...]:
+    return named_files(runs.options.command, _resume_command(runs))
+
+
+def _restart(runs: Runs, plan: Plan, where: str, as_pattern: Callable[[str], str]) -> Restart:
+    names = _needed(runs)
+    plan = replace(plan, restart="unbroken", from_step=1, needed_files=tuple(map(as_pattern, names)))
+    unbroken = runs.run(Job(runs.options.command, plan), f"running past the first save{where}")
+    if problem := _before_the_save(unbroken, names):
         return Restart(unbroken.recording, problem=problem)
+    matched = {setting.name: setting.value for setting in unbroken.recording.everywhere(Setting)}
+    words = _resume_command(runs).words
+    for name, pattern in zip(names, plan.needed_files):
+        words = tuple(word.replace(name, matched.get(pattern, name)) for word in words)
     plan = replace(plan, restart="resumed", source=unbroken.recording.folder.name)
-    resumed = runs.run(Job(options.resume, plan), f"resuming from that save{where}")
+    resumed = runs.run(Job(Command(words), plan), f"resuming from that save{where}")
     return Restart(unbroken.recording, resumed.recording, _after_the_restart(unbroken, resumed))
 
 

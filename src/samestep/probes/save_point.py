@@ -1,5 +1,6 @@
 """Lets the ranks of an unbroken run agree on the save that a restart begins from, and sets its files aside."""
 
+import glob
 import os
 import time
 from collections.abc import Callable
@@ -29,7 +30,8 @@ class SavePoint:
         """Before each update until then. Every rank has finished saving by now, so it gives all the same answer."""
         session = self._session
         is_first = False
-        if self._has_saved and all(map(self._is_fresh, session.plan.needed_files)):
+        found = {pattern: self._fresh(pattern) for pattern in session.plan.needed_files} if self._has_saved else {}
+        if self._has_saved and all(found.values()):
             with suppress(FileExistsError):
                 self._marker.symlink_to(str(session.step))
                 is_first = True
@@ -37,15 +39,22 @@ class SavePoint:
         if not self._marker.is_symlink() or int(os.readlink(self._marker)) > session.step:
             return False
         if is_first:
+            for pattern, name in found.items():
+                session.state(pattern, name)
             _wait_until(self._files_are_quiet, WRITER_SECONDS)
             files.set_aside(session.folder)
         _wait_until((session.folder / files.REMOVED).exists, float("inf"))
         return True
 
-    def _is_fresh(self, name: str) -> bool:
-        path = Path(self._session.plan.root, name)
+    def _fresh(self, pattern: str) -> str:
+        """A path that matches, and that this run has written."""
+        root = self._session.plan.root
         began = (self._session.folder / files.BEGAN).stat().st_ctime_ns
-        return path.exists() and any(entry.stat().st_ctime_ns >= began for entry in [path, *path.glob("*")])
+        for name in sorted(glob.glob(pattern, root_dir=root)):
+            path = Path(root, name)
+            if any(entry.lstat().st_ctime_ns >= began for entry in [path, *path.glob("*")]):
+                return name
+        return ""
 
     def _files_are_quiet(self) -> bool:
         before = files.sizes(self._session.folder)

@@ -88,7 +88,7 @@ class Plan:
     # For --resume. The unbroken run goes on past a save that has left all of `needed_files`. The resumed one starts
     # from the files that the run named in `source` had then.
     restart: Literal["", "unbroken", "resumed"] = ""
-    needed_files: tuple[str, ...] = ()
+    needed_files: tuple[str, ...] = ()  # patterns. A Setting says which path each one matched
     first_seed: int | None = None  # for the framework's generator, until the script sets one
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported

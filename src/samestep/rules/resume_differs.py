@@ -47,12 +47,12 @@ class Restarts:
 def _perform(evidence: Evidence, lab: Lab) -> tuple[Evidence, Restarts | None]:
     if not evidence.follows_outputs:
         return in_doubt(evidence, "--resume checks PyTorch scripts only"), None
-    on_ranks = lab.restart(evidence, on_one_rank=False)
+    on_ranks = lab.restart()
     if on_ranks.problem:
         return in_doubt(evidence, f"the restart could not be checked: {on_ranks.problem}"), Restarts(on_ranks)
     if not restarts.losses(on_ranks):
         return evidence, Restarts(on_ranks)
-    alone = lab.restart(evidence, on_one_rank=True)
+    alone = lab.restart_on_one_rank(on_ranks)
     if alone.problem:
         evidence = in_doubt(evidence, f"the restart differs, and could not be tried on one rank: {alone.problem}")
     return evidence, Restarts(on_ranks, alone)

@@ -14,6 +14,7 @@ from samestep.recording.events import Scored, State
 
 PAUSE_SECONDS = 1.1  # a time that is given in whole seconds changes too
 MAX_PAUSES = 3
+SPOILER = 3
 
 
 class ScoreControls:
@@ -49,8 +50,13 @@ class ScoreControls:
 
 
 def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
-    """Another class wins, a loss changes, and a probability is still one."""
+    """Another class wins, a loss changes by much, and a probability is still one."""
     if not tensor.is_floating_point() or tensor.layout != torch.strided or compat.local(tensor) is not tensor:
         return tensor
     axes = list(range(1, tensor.dim())) or list(range(tensor.dim()))
-    return (tensor.roll([1] * len(axes), axes) if axes else tensor) / 2
+    rolled = tensor.roll([1] * len(axes), axes) if axes else tensor
+    if ((tensor >= 0) & (tensor <= 1)).all():
+        return rolled / SPOILER
+    # An untrained model's outputs are all near zero, and moving those about would hardly change its loss.
+    stripes = (torch.arange(tensor.numel(), device=tensor.device) % SPOILER == 0).view(tensor.shape)
+    return rolled * SPOILER + stripes * SPOILER

@@ -115,7 +115,8 @@ class Restart(Listener):
         session = self._session
         if session.step % STEPS_PER_TALLY == 1:
             session.emit(Tally(session.step, 0, 0))
-        if self._first_step is not None and session.step >= self._first_step + session.plan.steps - 1:
+        last_step = session.plan.last_step if self._first_step is None else self._first_step + session.plan.steps - 1
+        if last_step and session.step >= last_step:
             session.stop()
         session.next_step()
 
