@@ -95,6 +95,13 @@ def test_any_way_of_waiting_is_no_race(check, name):
     assert_sound(check(script(wrap="model = net", **NO_RACES[name])))
 
 
-def test_a_wait_through_a_future_is_not_checked(check):
-    reduce = START + "torch.futures.wait_all([work.get_future() for work in works])"
+@pytest.mark.parametrize(
+    "reduce",
+    [
+        START + "torch.futures.wait_all([work.get_future() for work in works])",
+        "dist.all_reduce_coalesced([p.grad.div_(world) for p in net.parameters()], async_op=True).wait()",
+    ],
+    ids=["asked for", "returned"],
+)
+def test_a_wait_through_a_future_is_not_checked(check, reduce):
     assert_not_checked(check(script(wrap="model = net", reduce=reduce)), "through a future")

@@ -112,6 +112,12 @@ def test_one_device_resumes_from_a_checkpoint_of_another_number(check):
     assert_found(check(text, resume="train.py step-6.pt"), "resume-differs", "warning")
 
 
+def test_a_save_to_memory_counts_only_once_it_reaches_a_file(check):
+    step = STEP + "\nimport io\ntorch.save(X, io.BytesIO())"
+    text = resumable(parts={"step": step}).replace("torch.load(sys.argv[1])", "torch.load('last.pt')")
+    assert_sound(check(text, resume="train.py resume"), "a restart (12 steps from step 7)")
+
+
 def test_without_the_command_a_restart_is_not_checked(check):
     assert_not_checked(check(resumable()), "--resume")
 

@@ -49,6 +49,7 @@ FAULTS = {
     .replace("torch.randn(96, 10)", "torch.arange(960.0).view(96, 10).sin()"),
     "a decay that follows the ranks": average(share="0.01 * world"),
     "a statistic that is summed": normaliser(1),
+    "a statistic that is not finite": normaliser("(2 - world)"),
     "a buffer that is summed": normaliser(1, "net.mean"),
     "tensors that are picked by name": script(
         wrap=WRAPPED_ON_RANKS,

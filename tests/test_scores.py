@@ -39,6 +39,7 @@ ERRORS = {
     "of a model that knows nothing yet": scoring(
         SUMMED, optimizer="optimizer = torch.optim.SGD(net.parameters(), 1e-4)"
     ),
+    "not a number": scoring("dist.all_reduce(total)\nscore = (total * (2 - world) / (2 - world)).item()"),
     "logged": scoring(SUMMED, "logging.info('val %.3f', score)  # here"),
     "cut by hand": scoring(NEVER_REDUCED, batches=BY_HAND),
     "only at the very end, after long epochs": scoring(SUMMED, when="after", data=LONG),
@@ -83,10 +84,11 @@ def test_the_same_score_is_in_order(check, name):
     ("text", "why"),
     [
         (scoring(RIGHT, report=""), "printed or logged no number"),
+        (scoring(RIGHT, report="print(f'{time.time():.3f}')"), "could be shown to be a score"),
         (scoring(RIGHT, batches="((x + torch.randn_like(x), y) for x, y in valid)"), "it draws random numbers"),
         (scoring(RIGHT, batches="[(V + rank, held_out.tensors[1])]"), "evaluated other samples"),
     ],
-    ids=["silent", "noisy", "on data of each rank's own"],
+    ids=["silent", "only a time", "noisy", "on data of each rank's own"],
 )
 def test_a_score_that_cannot_be_compared_is_not_checked(check, text, why):
     assert_not_checked(check(text), why)

@@ -16,6 +16,7 @@ LOST = {
     "a state dict that is not strict": IN_A_FILE + "model.load_state_dict(weights, strict=False)  # here",
     "copied by name": IN_MEMORY + BY_NAME,
     "from NumPy": "weights = {'0.weight': torch.from_numpy(np.linspace(-1, 1, 160).reshape(16, 10))}" + BY_NAME,
+    "some rows of it": IN_MEMORY + BY_NAME.replace("p.data.copy_(weights[name])", "p.data[:8].copy_(torch.eye(8, 10))"),
     "a last layer that is zeroed by name": "weights = {'2.weight': torch.zeros(4, 16)}" + BY_NAME,
 }
 NET = "net = nn.Sequential(nn.Linear(10, 16), nn.Tanh(), nn.Linear(16, 4))"

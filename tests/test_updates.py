@@ -137,6 +137,10 @@ SOUND_BY_HAND = {
     "with noise": by_hand(
         "p -= 0.1 * p.grad", before=OWN_SEED, loss="loss = F.cross_entropy(model(x + torch.randn_like(x)), y)"
     ),
+    "in one flat buffer": by_hand(
+        "p -= 0.1 * p.grad",
+        wrap="nn.utils.vector_to_parameters(torch.randn(244) / 4, net.parameters())\nmodel = DDP(net)",
+    ),
     "with no loader": by_hand("p -= 0.1 * p.grad", before=OWN_SEED, **no_loader("torch.randint(96, (8,))")),
     "from autograd.grad": by_hand(
         "g = found[i] / world; dist.all_reduce(g); p -= 0.1 * g",

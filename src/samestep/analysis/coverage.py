@@ -112,7 +112,7 @@ def _from_indices(passes: Sequence[Pass]) -> _Epoch:
         return _Epoch(disjoint, is_assumed_disjoint=True)
     # A dataset that ignores its index and samples at random gives one sample for every index.
     if any(len(set(census.samples)) == 1 for census in censuses):
-        return _Epoch(disjoint)
+        return _Epoch(disjoint, is_assumed_disjoint=True)
     if len({entry.epoch.dataset_size for entry in passes}) == 1 and _begin_alike(censuses):
         return _Epoch(np.concatenate(orders))
     return _from_names(passes) or _Epoch(disjoint, is_assumed_disjoint=True)

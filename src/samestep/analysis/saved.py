@@ -17,7 +17,7 @@ from samestep.recording.reader import Process
 ROUNDING = 4e-6  # both sides average the very same weights
 OF_ACCUMULATED = 1e-3  # what is reduced from activations carries the rounding of all layers before them
 HULL_MARGIN = 1.1  # sketches only estimate distances
-Kind = Literal["average", "unmoved", "accumulated", "missing"]
+Kind = Literal["average", "unmoved", "accumulated", "missing", "not-finite"]
 
 
 @dataclass(frozen=True)
@@ -120,8 +120,19 @@ class _Checkpoint:
             theirs = next((save.tensors[key] for save in self._files if key in save.tensors), None)
             if theirs is None or theirs.whole_shape != alone.whole_shape or not self._layout.covers(key):
                 self._without_counterpart(key, alone)
+            elif np.isfinite(alone.sketch).all() and not np.isfinite(self._whole[key]).all():
+                self._not_finite(key, alone)
             elif norm(self._whole[key] - alone.sketch) > _rounding(alone) * norm(alone.sketch):
                 self._with_other_values(key, self._whole[key], alone)
+
+    def _not_finite(self, key: str, alone: Value) -> None:
+        if self._path_of(alone, alone.sketch) or self._is_accumulated(key):
+            self._add(key, "not-finite")
+        else:
+            self._compared.unclear.append(key)
+
+    def _is_accumulated(self, key: str) -> bool:
+        return all(key in save.accumulated for save in self._files if key in save.tensors)
 
     def _path_of(self, alone: Value, *sketches: np.ndarray) -> Path | None:
         paths = [path for path in self._paths.get(alone.whole_shape, []) if any(map(path.holds, sketches))]
@@ -130,10 +141,11 @@ class _Checkpoint:
     def _without_counterpart(self, key: str, alone: Value) -> None:
         """The ranks may keep it under another key, or in pieces of their own making."""
         everything = [value for save in self._in_step for value in save.tensors.values()]
-        if not self._path_of(alone, alone.sketch) or any(value.blob == alone.blob for value in everything):
+        if any(value.blob == alone.blob for value in everything):
             return
         num_values = sum(math.prod(value.blob.shape) for value in everything)
-        if num_values < sum(math.prod(value.whole_shape) for value in self._alone.tensors.values()):
+        has_fewer = num_values < sum(math.prod(value.whole_shape) for value in self._alone.tensors.values())
+        if has_fewer and self._path_of(alone, alone.sketch):
             self._add(key, "missing")
         else:
             self._compared.unclear.append(key)
@@ -146,9 +158,9 @@ class _Checkpoint:
                 self._compared.unclear.append(key)
             else:
                 self._add(key, "average" if norm(sketch - path.points[0]) else "unmoved", share)
-        elif math.prod(alone.whole_shape) == 1:
-            return  # a loss or a time
-        elif not all(key in save.accumulated for save in self._files if key in save.tensors):
+        elif not self._is_accumulated(key):
+            self._compared.unclear += [key] * (math.prod(alone.whole_shape) > 1)  # one number is a loss or a time
+        elif share > OF_ACCUMULATED and math.prod(alone.whole_shape) == 1:
             self._compared.unclear.append(key)
         elif share > OF_ACCUMULATED:
             self._add(key, "accumulated", share)

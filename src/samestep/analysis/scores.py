@@ -1,5 +1,6 @@
 """The numbers that a script reports after an evaluation, on the ranks and on one device."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from dataclasses import dataclass
@@ -42,10 +43,12 @@ class Number:
     def value(self) -> float:
         return float(self.text)
 
-    def equals(self, other: "Number") -> bool:
+    def equals(self, other: "Number", last_digits: float = 1.01) -> bool:
         """But for the last digit that both show. A value that happens to be round, such as 0.5, shows them all."""
+        if not math.isfinite(self.value + other.value):
+            return self.text == other.text
         units = [10.0 ** int(Decimal(number.text).as_tuple().exponent) for number in (self, other)]
-        slack = 1.01 * min(units) + SAME_SCORE * abs(self.value)
+        slack = last_digits * min(units) + SAME_SCORE * abs(self.value)
         return abs(self.value - other.value) <= slack
 
 
@@ -153,16 +156,19 @@ def differences(ranks: Sequence[Process], one: Process, steps: Collection[int]) 
     """
     by_rank, alone = [reported(rank) for rank in ranks], reported(one)
     rates = {group.get("lr", 0.0) for update in one.of(Update) for group in update.settings}
-    found, num_compared = [], 0
+    agreeing, differing = [], []
     for place, number in alone.items():
         theirs = {rank: numbers[place] for rank, numbers in enumerate(by_rank) if place in numbers}
-        if place.step not in steps or not theirs:
-            continue
-        num_compared += 1
-        in_step = (other for numbers in by_rank for at, other in numbers.items() if at.step == place.step)
-        if not any(map(number.equals, in_step)) and not _is_one_of(number, rates):
-            found.append(Difference(place, theirs, number))
-    return found, num_compared
+        if place.step in steps and theirs:
+            agrees = number.equals(next(iter(theirs.values()))) or _is_one_of(number, rates)
+            (agreeing if agrees else differing).append(Difference(place, theirs, number))
+    found = [entry for entry in differing if not any(_is_shown_by(entry, other) for other in agreeing)]
+    return found, len(agreeing) + len(found)
+
+
+def _is_shown_by(entry: Difference, other: Difference) -> bool:
+    """On one device, a shard's figure and the whole set's are one number."""
+    return entry.place.step == other.place.step and entry.alone.equals(other.alone, last_digits=0.5)
 
 
 def _is_one_of(number: Number, rates: set[float]) -> bool:

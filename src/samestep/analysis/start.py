@@ -8,6 +8,7 @@ from samestep.recording.events import Origin, State
 from samestep.recording.reader import Process
 
 OTHER_WEIGHTS = 0.02  # well above what a cast to bfloat16 and back leaves
+ROUNDING = 1e-5
 RANDOM = {"drawn", "copied"}
 # The ranks' origin, and one device's.
 NOT_LOADED = {
@@ -42,12 +43,13 @@ def compare(ranks: list[Process], one: Process) -> Starts | None:
     found = Starts([], [], [])
     for name, alone in replicas.in_use(one, 1).items():
         theirs = by_rank[0].get(name)
-        if alone.kind not in ("parameter", "frozen") or theirs is None or theirs.whole_shape != alone.whole_shape:
+        if alone.kind == "running-statistic" or theirs is None or theirs.whole_shape != alone.whole_shape:
             continue
-        if not gradients.norm(on_ranks[name] - alone.sketch) > OTHER_WEIGHTS * gradients.norm(alone.sketch):
+        distance, size = gradients.norm(on_ranks[name] - alone.sketch), gradients.norm(alone.sketch)
+        if not distance > ROUNDING * size:
             continue
         pair = origins.get(name), origins_alone.get(name)
-        if pair in NOT_LOADED:
+        if pair in NOT_LOADED and distance > OTHER_WEIGHTS * size:
             found.not_loaded.append(name)
         else:
             (found.random if RANDOM.issuperset(pair) else found.unclear).append(name)

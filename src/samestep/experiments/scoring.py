@@ -15,6 +15,7 @@ from samestep.recording.reader import Process
 MOVED = 0.005  # a figure such as the memory in use wavers by less
 SAME_LOSS = 1e-4
 MAX_EVALUATIONS = 3
+NO_SCORE = "some numbers differ, and none that was reported could be shown to be a score"
 
 
 @dataclass(frozen=True)
@@ -46,18 +47,21 @@ def _perform(first: Evidence, lab: Lab) -> tuple[Evidence, Scores | None]:
     if lab.has_errors(first):
         return first, Scores([], failure="they are looked into once no other error is left")
     evidence = reach.furthest(first)
-    suspects = differences(evidence)[0]
+    suspects, num_compared = differences(evidence)
+    any_agree = num_compared > len(suspects)
     steps = from_the_start(evidence, min(evidence.compared[-1].step, max(entry.place.step for entry in suspects)))
     spoiling = Trial("telling scores from other numbers", "reference", Changes(spoil_scores=True), steps)
     dawdling = Trial("telling scores from times", "reference", Changes(dawdle=True), steps)
+    all_shown = True
     for trial, stays in ((spoiling, _follows_the_model), (dawdling, _is_steady)):
         one = next(iter(lab.run(evidence, trial).recording.ranks), None)
         if one is None or not _trains_alike(evidence, one) or not scores.reported(one):
             return first, Scores([], failure="a run that tells scores from other numbers failed")
         numbers = scores.reported(one)
+        all_shown &= all(entry.place in numbers for entry in suspects)
         suspects = [entry for entry in suspects if stays(entry, numbers)]
         if not suspects:
-            return first, Scores([])
+            return first, Scores([], failure="" if any_agree and all_shown else NO_SCORE)
     return first, _on_its_own_loader(evidence, lab, suspects, steps)
 
 

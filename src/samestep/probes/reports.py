@@ -12,7 +12,7 @@ from samestep.recording.events import Reported
 from samestep.recording.store import digest
 
 # A whole number is a count, unless it is a percentage.
-NUMBER = re.compile(r"(?<![A-Za-z0-9.])-?(?:\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]\d+|\d+(?= ?%))")
+NUMBER = re.compile(r"(?<![A-Za-z0-9.])-?(?:\d+\.\d*(?:e[-+]?\d+)?|\d+e[-+]\d+|\d+(?= ?%)|(?:nan|inf)\b)")
 LAST_WORD = re.compile(r"([A-Za-z][\w@/-]*)\W*(?:tensor\W*)?$")
 MAX_TEXT = 4000
 MAX_LABEL = 40

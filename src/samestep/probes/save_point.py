@@ -11,7 +11,9 @@ from samestep.probes.session import Session
 from samestep.recording import files
 
 POLL_SECONDS = 0.002
+CLOCK_TICK_NS = 10_000_000  # files are stamped by a coarser clock
 MEETING_SECONDS = 30  # a rank that is later than this does not take the same steps
+QUIET_SECONDS = 0.2
 WRITER_SECONDS = 30  # for a checkpoint that a thread is writing
 
 
@@ -20,16 +22,30 @@ class SavePoint:
         self._session = session
         self._marker = session.folder / "saved-before"
         self._has_saved = False
+        self._in_memory = self._last_look = 0
         self._ranks_meet = True
 
-    def saved(self) -> None:
-        """A save before any update is no checkpoint of training."""
-        self._has_saved |= self._session.step > 1
+    def saved(self, in_memory: int | None) -> None:
+        """`in_memory` is the number of values, if they went to no known file. They may be on their way to a rank."""
+        if self._session.step == 1:
+            return  # no checkpoint of training
+        if in_memory is None:
+            self._has_saved = True
+        elif in_memory:
+            self._in_memory = max(self._in_memory, in_memory)
+
+    def _look_for_their_files(self) -> None:
+        if self._in_memory:
+            written = files.status(self._session.folder).values()
+            num_bytes = sum(info.st_size for info in written if info.st_ctime_ns >= self._last_look)
+            self._has_saved |= num_bytes >= self._in_memory
+        self._in_memory, self._last_look = 0, time.time_ns() - CLOCK_TICK_NS
 
     def is_reached(self) -> bool:
         """Before each update until then. Every rank has finished saving by now, so it gives all the same answer."""
         session = self._session
         is_first = False
+        self._look_for_their_files()
         found = {pattern: self._fresh(pattern) for pattern in session.plan.needed_files} if self._has_saved else {}
         if self._has_saved and all(found.values()):
             with suppress(FileExistsError):
@@ -57,9 +73,12 @@ class SavePoint:
         return ""
 
     def _files_are_quiet(self) -> bool:
-        before = files.sizes(self._session.folder)
-        time.sleep(100 * POLL_SECONDS)
-        return files.sizes(self._session.folder) == before
+        def sizes() -> dict[Path, int]:
+            return {path: info.st_size for path, info in files.status(self._session.folder).items()}
+
+        before = sizes()
+        time.sleep(QUIET_SECONDS)
+        return sizes() == before
 
     def _meet(self) -> None:
         """Through files, since an observer issues no collective."""

@@ -28,11 +28,11 @@ def set_aside(run: Path) -> None:
     (run / REMOVED).write_text(json.dumps(removed))
 
 
-def sizes(run: Path) -> dict[Path, int]:
+def status(run: Path) -> dict[Path, os.stat_result]:
     found = {}
     for path, _ in _written(run / "view"):
         with suppress(FileNotFoundError):
-            found[path] = path.lstat().st_size
+            found[path] = path.lstat()
     return found
 
 

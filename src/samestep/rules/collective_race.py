@@ -9,7 +9,7 @@ from samestep.recording.events import Race
 from samestep.rules.phrases import subjects
 from samestep.rules.rule import NO_STEP, Rule
 
-TOPIC = "waits for asynchronous collectives"
+TOPIC = "collectives"
 
 
 def check(evidence: Evidence) -> Iterator[Result]:

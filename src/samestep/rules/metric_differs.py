@@ -120,6 +120,8 @@ def _lines(evidence: Evidence, entry: Difference, is_summed: bool) -> list[Candi
 
 
 def _times_off(entry: Difference) -> float:
+    if not math.isfinite(entry.on_ranks.value):
+        return math.inf
     small, large = sorted((abs(entry.on_ranks.value), abs(entry.alone.value)))
     return large / small if small else 1.0  # a shard may score nothing by chance
 

@@ -70,6 +70,7 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield Skipped(TOPIC, "it could not be run" if evidence.compared else NO_REFERENCE)
     elif lost := list(restarts.losses(found.on_ranks).values()):
         yield _judge(found, lost, evidence.world_size)
+        yield Skipped("the rest of a restart", "what it loses first may hide more")
     else:
         yield Passed(TOPIC, f"{found.on_ranks.num_steps} steps from step {found.on_ranks.first_step}")
 

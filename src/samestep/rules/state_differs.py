@@ -20,12 +20,14 @@ MESSAGES = {
     "average": "the saved {} is not the one that one device saves",
     "accumulated": "the saved {} is not the one that one device saves",
     "unmoved": "the saved {} still holds the first weights, where one device's follows the training",
+    "not-finite": "the saved {} holds a NaN or Inf, and one device's does not",
     "missing": "the checkpoint lacks {}, in whole or in part, which one device saves",
 }
 ADVICE = {
     "average": SAME_UPDATE,
     "accumulated": SAME_UPDATE,
     "unmoved": "pair the average with the bare model's tensors: wrapping renames them, and sharding replaces them",
+    "not-finite": "reduce sums and counts before you divide: a shard may have nothing to count",
     "missing": "take the tensors from the bare model, and gather a sharded one or let each rank save to its own file",
 }
 
@@ -80,7 +82,7 @@ def _doubt(evidence: Evidence, entry: saved.Difference) -> str:
     after_updates = replicas.drifts(evidence.recording, "updated")
     if any(copies[0].kind == "parameter" for drift in after_updates for copies in drift.values.values()):
         return "the ranks finish their update after the optimizer's step, which the 1-rank run cannot follow"
-    if entry.kind in ("unmoved", "missing"):
+    if entry.kind in ("unmoved", "missing", "not-finite"):
         return ""
     if evidence.batch_grows or any(gap.ranks[0].settings != gap.reference.settings for gap in evidence.compared):
         return "they may follow the batch or the learning rate, which differ too"
@@ -105,7 +107,9 @@ def _finding(evidence: Evidence, proved: list[saved.Difference]) -> Finding:
             (first.site, "saves it"),
             (evidence.landmark("wrap") if first.kind in ("unmoved", "missing") else None, "wraps the model"),
         ),
-        notes=() if first.kind == "missing" else (f"{worst.key or 'it'} differs by {percent(worst.share)}",),
+        notes=()
+        if first.kind in ("missing", "not-finite")
+        else (f"{worst.key or 'it'} differs by {percent(worst.share)}",),
         help=ADVICE[first.kind],
         variant=first.kind,
     )

@@ -51,8 +51,10 @@ class ScoreControls:
 
 def _spoiled(tensor: torch.Tensor) -> torch.Tensor:
     """Another class wins, a loss changes by much, and a probability is still one."""
-    if not tensor.is_floating_point() or tensor.layout != torch.strided or compat.local(tensor) is not tensor:
+    if tensor.layout != torch.strided or tensor.is_nested or compat.local(tensor) is not tensor:
         return tensor
+    if not tensor.is_floating_point():
+        return tensor.roll(1, 0) if tensor.dim() else tensor  # each sample gets another's prediction
     axes = list(range(1, tensor.dim())) or list(range(tensor.dim()))
     rolled = tensor.roll([1] * len(axes), axes) if axes else tensor
     if ((tensor >= 0) & (tensor <= 1)).all():

@@ -49,7 +49,7 @@ class HandUpdates:
         self._models = models
         self._steps = steps
         self._update: Written | None = None
-        self.awaiting: dict[int, torch.Tensor] = {}  # the weights by address, from a backward pass to the update's end
+        self.awaiting: dict[int, list[torch.Tensor]] = {}  # weights by address, from a backward pass to its update
 
     def patches(self) -> list[Patch]:
         """To be applied after the other probes', so that an update ends before they see the call."""
@@ -70,7 +70,9 @@ class HandUpdates:
         if not len(self._engines) and not self._session.muted:
             held = (weight for module in self._models.live() for weight in compat.own_parameters(module).values())
             trained = [weight for weight in held if weight is not None and weight.requires_grad]
-            self.awaiting = {compat.address(weight): weight for weight in trained if compat.has_values(weight)}
+            self.awaiting = {}
+            for weight in filter(compat.has_values, trained):
+                self.awaiting.setdefault(compat.address(weight), []).append(weight)
         return result
 
     def before_writing(self, targets: Any) -> None:
@@ -80,8 +82,9 @@ class HandUpdates:
         if session.modules or session.in_backward or session.muted:
             return
         for tensor in tensors_in(targets):
-            if (weight := self.awaiting.get(compat.address(tensor))) is not None:
-                self._note(weight)
+            for weight in self.awaiting.get(compat.address(tensor), []):
+                if _overlap(weight, tensor):  # several may lie in one flat buffer
+                    self._note(weight)
 
     def _note(self, weight: torch.Tensor) -> None:
         if self._update is None:
@@ -96,3 +99,9 @@ class HandUpdates:
             return
         update, self._update, self.awaiting = self._update, None, {}
         self._steps.made_by_hand(update, update.site)
+
+
+def _overlap(one: torch.Tensor, other: torch.Tensor) -> bool:
+    with compat.unobserved():
+        starts = [int(compat.local(tensor).storage_offset()) for tensor in (one, other)]
+        return max(starts) < min(start + compat.local(t).numel() for start, t in zip(starts, (one, other)))

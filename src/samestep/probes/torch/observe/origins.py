@@ -40,6 +40,8 @@ class Origins:
         if (name in FILLS or name == "copy_") and compat.fills_its_storage(operands[0]):
             source = found[1] if name == "copy_" else None
             return "copied" if source and found[0] else source
+        if name == "copy_" and not found[1] and operands[0].numel() > 1:
+            return None  # part of it was loaded, as the old rows of a grown embedding are
         return next(filter(None, found), None)
 
     def of(self, tensor: torch.Tensor, array: np.ndarray) -> Origin:

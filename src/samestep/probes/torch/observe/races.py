@@ -88,6 +88,9 @@ class Races:
         for entry in started:
             if work is None:
                 self._finished(entry)
+            elif isinstance(work, torch.Future):
+                self._session.note("unchecked", THROUGH_FUTURES)
+                self._finished(entry)
             else:
                 entry.work = weakref.ref(work)
         return work

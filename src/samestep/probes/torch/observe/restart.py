@@ -67,14 +67,15 @@ class Restart(Listener):
     def _saved(self, content: Any, path: str) -> None:
         session = self._session
         if self._first_step is None and self._save_point:
-            self._save_point.saved()
+            sizes = (tensor.numel() for _, tensor in saves.describe(content).values())
+            self._save_point.saved(None if path else sum(sizes))
             session.emit(Landmark(session.step, "save", session.sites.here()))
         elif self._first_step is not None and session.step > self._first_step:
             tensors = {key: value for key, (value, _) in saves.describe(content).items()}
             session.emit(Saved(session.step, session.sites.here(), path, tensors))
 
     def _call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
-        if self._in_model or not torch.is_grad_enabled() or next(module.parameters(), None) is None:
+        if self._in_model or not torch.is_grad_enabled() or next(nn.Module.parameters(module), None) is None:
             return original(module, *args, **kwargs)
         with compat.unobserved():
             data = (tensor for tensor in batch_tensors((args, kwargs)) if tensor.grad_fn is None)

@@ -122,7 +122,7 @@ class States:
             if moment == "updated":
                 state = self._as_updated(state, addresses)
             else:
-                state = self._as_found(state, {name: tensor for name, tensor, kind in tensors if kind == "parameter"})
+                state = self._as_found(state, tensors)
                 self._addresses.update(addresses)
                 self._edited.difference_update(addresses.values())
         session.emit(state)
@@ -135,12 +135,13 @@ class States:
         edited = (name for name, now in addresses.items() if now in self._edited)
         return replace(state, unread=tuple(unread), edited=tuple(edited))
 
-    def _as_found(self, state: State, weights: dict[str, torch.Tensor]) -> State:
+    def _as_found(self, state: State, tensors: list[tuple[str, torch.Tensor, Kind]]) -> State:
         if state.model not in self._updated:
-            self._first_weights.update({compat.address(weight): state.model for weight in weights.values()})
+            weights = (tensor for _, tensor, kind in tensors if kind == "parameter")
+            self._first_weights.update({compat.address(weight): state.model for weight in weights})
         if state.step > 1:
             return state
-        return replace(state, origins={name: self._origins.of(w, to_array(w)) for name, w in weights.items()})
+        return replace(state, origins={name: self._origins.of(held, to_array(held)) for name, held, _ in tensors})
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:
         if not compat.is_row_sharded_only(tensor):
