@@ -84,7 +84,7 @@ def test_the_same_score_is_in_order(check, name):
     ("text", "why"),
     [
         (scoring(RIGHT, report=""), "printed or logged no number"),
-        (scoring(RIGHT, report="print(f'{time.time():.3f}')"), "could be shown to be a score"),
+        (scoring(RIGHT, report="print(f'{time.time() - began:.9f}')"), "could be shown to be a score"),
         (scoring(RIGHT, batches="((x + torch.randn_like(x), y) for x, y in valid)"), "it draws random numbers"),
         (scoring(RIGHT, batches="[(V + rank, held_out.tensors[1])]"), "evaluated other samples"),
     ],
@@ -99,3 +99,9 @@ def test_a_difference_on_the_way_to_an_evaluation_is_not_passed_over(check):
     report = check(scoring(RIGHT, when="after", data=LONG, loss=loss))
     assert report.verdict == "inconclusive"
     assert "on its way to the first evaluation" in report.reason
+
+
+def test_noise_that_rank_0_alone_samples_with_does_not_shift_that_of_training(check):
+    before = "torch.manual_seed(rank)\nnoisy = lambda x: x + torch.randn_like(x)"
+    end = "if rank == 0:\n    with torch.no_grad():\n        net(noisy(X))"
+    assert_sound(check(script(before=before, loss="loss = F.cross_entropy(model(noisy(x)), y)", epoch_end=end)))

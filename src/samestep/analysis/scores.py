@@ -156,7 +156,8 @@ def differences(ranks: Sequence[Process], one: Process, steps: Collection[int]) 
     """
     by_rank, alone = [reported(rank) for rank in ranks], reported(one)
     rates = {group.get("lr", 0.0) for update in one.of(Update) for group in update.settings}
-    agreeing, differing = [], []
+    agreeing: list[Difference] = []
+    differing: list[Difference] = []
     for place, number in alone.items():
         theirs = {rank: numbers[place] for rank, numbers in enumerate(by_rank) if place in numbers}
         if place.step in steps and theirs:

@@ -81,7 +81,8 @@ class Draws:
     def _record(self, name: str, kind: Kind, draw: torch.Tensor, possible: range | None = None) -> None:
         session = self._session
         site = session.sites.here()
-        key = f"{site}|{name}"
+        # One rank alone may sample from the model, through the same line of the user's as training goes through.
+        key = f"{site}|{name}" if torch.is_grad_enabled() else f"{site}|no_grad|{name}"
         match = self._feed(key, kind, draw, possible) if self._feed else ""
         blob, array = blob_of(draw)
         if not session.replaying:
