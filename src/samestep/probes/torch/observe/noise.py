@@ -18,7 +18,7 @@ from samestep.recording.store import digest, row_digests
 GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch._C.Generator)
 MAX_DEPTH = 3  # a dataset holds a transform, which holds a list of more
 MAX_MEMBERS = 32  # more are the data itself
-NUM_COPIES = 7  # no other axis of a batch is likely to have this length
+NUM_COPIES = 22  # even, as mixing in pairs needs, and no other axis of a batch is likely to be this long
 States = dict[str, str]
 _thread = threading.local()
 
