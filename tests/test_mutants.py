@@ -27,7 +27,7 @@ def test_plain_runs_of_a_faulty_script_end_with_other_weights(seed):
     assert oracle.distance_from_one_rank(planted) > oracle.ROUNDING
 
 
-@pytest.mark.parametrize("seed", range(2000, 2004))
+@pytest.mark.parametrize("seed", range(2001, 2005))
 def test_a_blind_edit_gets_the_verdict_that_plain_runs_show(check, seed):
     edited = blind(seed)
     differing = oracle.what_differs(edited)
