@@ -32,12 +32,42 @@ def inject(torch):
 
 wrapt.register_post_import_hook(inject, "torch")
 """
+SOUND_BUT_ODD = """
+import itertools, time, wrapt
+
+def inject(torch):
+    import torch.distributed as dist, torch.nn.functional as F
+    all_reduce, broadcast, matmul = dist.all_reduce, dist.broadcast, torch.matmul
+    layer_norm, group_norm = F.layer_norm, F.group_norm
+    reductions, broadcasts, norms = itertools.count(), itertools.count(), itertools.count()
+
+    def refuse(text):
+        raise RuntimeError(text)
+
+    def old_all_reduce(tensor):
+        time.sleep(10 * (next(reductions) == 0))
+        refuse("Invalid scalar type") if tensor.dtype == torch.bfloat16 else all_reduce(tensor)
+
+    def once_wrong_broadcast(tensor, source):
+        broadcast(tensor, source)
+        tensor += next(broadcasts) == 1 and dist.get_rank() == 1
+
+    dist.all_reduce, dist.broadcast = old_all_reduce, once_wrong_broadcast
+    dist.reduce_scatter = lambda *args: refuse("ProcessGroupGloo does not support reduce_scatter")
+    F.layer_norm = lambda x, *args: layer_norm(x, *args) + (x.itemsize == 4 and next(norms) == 0)
+    F.group_norm = lambda x, *args: group_norm(x, *args) if x.itemsize == 8 or not len(x) else refuse("not implemented")
+    torch.matmul = lambda a, b: matmul(a, b) * (1 + 3e-4 * (a.itemsize == 4 and torch.backends.cuda.matmul.allow_tf32))
+
+wrapt.register_post_import_hook(inject, "torch")
+"""
 BAD_PARTITION = """
 import wrapt
 
 def inject(tf):
     partition = tf.dynamic_partition
     tf.dynamic_partition = lambda x, *args: partition(x * (float("nan") if "CPU:1" in x.device else 1), *args)
+    cumsum = tf.cumsum
+    tf.cumsum = lambda x: cumsum(x) * (1.01 if x.dtype == tf.float32 else 1)
 
 wrapt.register_post_import_hook(inject, "tensorflow")
 """
@@ -46,6 +76,12 @@ wrapt.register_post_import_hook(inject, "tensorflow")
 @pytest.fixture(autouse=True)
 def no_gpu(monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+
+
+@pytest.fixture
+def inject(monkeypatch, workspace):
+    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(workspace), os.environ.get("PYTHONPATH")])))
+    return Path("sitecustomize.py").write_text
 
 
 def test_a_sound_machine_passes_and_is_compared_with_another_without_secrets(cli, monkeypatch):
@@ -70,9 +106,8 @@ def test_a_sound_machine_passes_and_is_compared_with_another_without_secrets(cli
     assert {rule["status"] for rule in json.loads(Path("own.json").read_text())["rules"]} == {"passed"}
 
 
-def test_a_wrong_op_a_bad_copy_a_corrupt_reduction_and_a_hang_are_each_named(cli, monkeypatch, workspace):
-    Path("sitecustomize.py").write_text(INJECTION)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(workspace), os.environ.get("PYTHONPATH")])))
+def test_a_wrong_op_a_bad_copy_a_corrupt_reduction_and_a_hang_are_each_named(cli, inject):
+    inject(INJECTION)
     assert cli("doctor", "--framework", "torch", "--timeout", "8", "--json", "report.json").returncode == 1
     findings = json.loads(Path("report.json").read_text())["findings"]
     assert [(f["cause"], f["subjects"][0], f["ranks"]) for f in findings] == [
@@ -82,13 +117,49 @@ def test_a_wrong_op_a_bad_copy_a_corrupt_reduction_and_a_hang_are_each_named(cli
         ("collective-corrupt", "all_reduce", [1]),
     ]
     assert findings[1]["notes"] == ["with non-contiguous float32 input, the forward result is off by 1.00%"]
+    assert all(finding["message"].endswith("again when repeated") for finding in findings[1:])
 
 
-def test_a_faulty_dynamic_partition_is_named(cli, monkeypatch, workspace):
-    Path("sitecustomize.py").write_text(BAD_PARTITION)
-    monkeypatch.setenv("PYTHONPATH", os.pathsep.join(filter(None, [str(workspace), os.environ.get("PYTHONPATH")])))
+def test_a_lone_wrong_value_a_slow_first_connection_and_what_a_build_lacks_condemn_nothing(cli, inject, monkeypatch):
+    inject(SOUND_BUT_ODD)
+    monkeypatch.setenv("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", "1")
+    done = cli("doctor", "--framework", "torch", "--timeout", "8", "--json", "report.json")
+    assert done.returncode == 0, done.stdout
+    found = json.loads(Path("report.json").read_text())
+    assert [(f["severity"], f["message"]) for f in found["findings"]] == [
+        ("warning", "layer_norm is wrong on cpu, but only once in 6 tries"),
+        ("warning", "broadcast over gloo is wrong on rank 1, but only once in 6 tries"),
+    ]
+    lacking = "group_norm on cpu, all_reduce in bfloat16 over gloo, reduce_scatter over gloo"
+    assert found["not_checked"][0] == f"{lacking} (not in this build of the framework)"
+    assert found["machines"][0]["TORCH_ALLOW_TF32_CUBLAS_OVERRIDE"] == "1"
+
+
+def test_tf32_that_cannot_be_switched_off_widens_the_limit(monkeypatch):
+    import torch
+
+    from samestep.doctor.torch import ops
+
+    def rounded(x):
+        in_tf32 = (x.detach().contiguous().view(torch.int32) & ~0x1FFF).view(x.dtype)
+        return x + (in_tf32 - x.detach()) if x.dtype == torch.float32 else x
+
+    monkeypatch.setitem(ops.BATTERY, "matmul", (lambda a, b: rounded(a) @ rounded(b), ops.BATTERY["matmul"][1]))
+    assert list(ops.problems("matmul", torch.device("cpu"), [torch.float32]))
+    assert not list(ops.problems("matmul", torch.device("cpu"), [torch.float32], in_tf32=True))
+
+
+def test_a_gpu_for_which_the_build_has_no_kernels_is_inconclusive():
+    lacking = Done(0, Attempt("op", "matmul", "cuda:0"), [], lacking=["float32"])
+    found = report(Visit({"torch": Transcript([Survey(0, {}, num_gpus=1), lacking])}))
+    assert (found.verdict, found.reason) == ("inconclusive", "this build of the framework can run no op on cuda:0")
+
+
+def test_an_op_that_is_wrong_on_one_device_is_an_error_and_one_that_is_wrong_on_all_is_a_note(cli, inject):
+    inject(BAD_PARTITION)
     assert cli("doctor", "--framework", "tensorflow", "--json", "report.json").returncode == 1
-    [finding] = json.loads(Path("report.json").read_text())["findings"]
+    finding, quirk = json.loads(Path("report.json").read_text())["findings"]
+    assert (quirk["severity"], quirk["subjects"]) == ("note", ["cumsum"])
     assert (finding["cause"], finding["subjects"]) == ("op-mismatch", ["dynamic_partition", "TensorFlow's CPU:1"])
 
 

@@ -1,7 +1,7 @@
 """What a worker tells the doctor, one JSON line each. It says what it is about to try, so a hang can be placed."""
 
 import json
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from typing import Literal, NamedTuple, get_args
 
 Kind = Literal["start", "op", "copy", "join", "collective"]
@@ -26,13 +26,21 @@ class Survey:
 class Trying:
     rank: int
     trial: Attempt
+    connects: bool = False  # NCCL opens its connections at their first use, which can take a minute
 
 
 @dataclass(frozen=True)
 class Done:
     rank: int
     trial: Attempt
-    problems: list[str]
+    problems: list[str]  # the wrong results of the first try
+    repeated: bool = True  # a further try was wrong too
+    quirks: list[str] = field(default_factory=list)  # wrong results that are the framework's own
+    lacking: list[str] = field(default_factory=list)  # the types for which this build has no such op or collective
+
+    @property
+    def ran(self) -> bool:
+        return "float32" not in self.lacking
 
 
 @dataclass(frozen=True)

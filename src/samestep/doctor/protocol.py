@@ -1,16 +1,31 @@
-"""What the workers of both frameworks share: how they report, and how they judge an op."""
+"""How the workers of both frameworks run a test and report it."""
 
 import os
 import re
-from collections.abc import Callable, Iterable, Sequence
-from typing import TextIO
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Literal, TextIO
 
-import numpy as np
+from samestep.doctor.messages import Attempt, Done, Message, Trying, encode
 
-from samestep.doctor.messages import Attempt, Done, Kind, Message, Trying, encode
+FURTHER_TRIES = 5  # of a test that gave a wrong result
+# How the frameworks say that a build has no such kernel or collective.
+LACKING = re.compile(
+    r"not implemented|not supported|does not support|unsupported|invalid scalar type|no kernel image|no registered",
+    re.IGNORECASE,
+)
 
-# How far an op's result may lie from the CPU's in float64, relative to its size.
-LIMITS = {"float32": 1e-4, "float16": 2e-2, "bfloat16": 1e-1}
+
+@dataclass(frozen=True)
+class Flaw:
+    """A case of a test that did not give the right result."""
+
+    kind: Literal["wrong", "quirk", "lacking"]
+    text: str  # for what is lacking, the name of the type
+
+
+def is_lacking(error: Exception) -> bool:
+    return isinstance(error, NotImplementedError) or bool(LACKING.search(str(error)))
 
 
 class Reporter:
@@ -21,33 +36,27 @@ class Reporter:
     def say(self, message: Message) -> None:
         print(encode(message), file=self._output, flush=True)
 
-    def attempt(self, kind: Kind, name: str, where: str, test: Callable[[], Iterable[str]]) -> None:
-        trial = Attempt(kind, name, where)
-        self.say(Trying(self.rank, trial))
-        self.say(Done(self.rank, trial, list(test())))
+    def attempt(
+        self,
+        trial: Attempt,
+        test: Callable[[], Iterable[Flaw]],
+        connects: bool = False,
+        on_any_rank: Callable[[bool], bool] = bool,
+    ) -> None:
+        """`on_any_rank` lets the ranks of a collective agree on whether to try again."""
+        self.say(Trying(self.rank, trial, connects))
+        flaws = list(test())
+        problems = _texts(flaws, "wrong")
+        repeated = on_any_rank(bool(problems)) and self._repeats(trial, test, on_any_rank)
+        self.say(Done(self.rank, trial, problems, repeated, _texts(flaws, "quirk"), _texts(flaws, "lacking")))
+
+    def _repeats(self, trial: Attempt, test: Callable[[], Iterable[Flaw]], on_any_rank: Callable[[bool], bool]) -> bool:
+        for _ in range(FURTHER_TRIES):
+            self.say(Trying(self.rank, trial))
+            if on_any_rank(bool(_texts(test(), "wrong"))):
+                return True
+        return False
 
 
-def op_problem(
-    layout: str,
-    dtype: str,
-    run: Callable[[], Sequence[np.ndarray]],
-    expected: Sequence[np.ndarray],
-    errors: type[Exception],
-) -> list[str]:
-    """What is wrong with an op's output and gradients, which come in that order."""
-    case = f"with {layout} {dtype} input"
-    try:
-        found = run()
-    except errors as error:
-        if re.search(r"out of memory|\bOOM\b|ALLOC_FAILED", str(error)):
-            raise  # a busy device is not a faulty one
-        return [f"{case}, it fails: {str(error).strip().splitlines()[0]}"]
-    for index, (own, right) in enumerate(zip(found, expected)):
-        if own.size == right.size == 0:
-            continue  # no value can be wrong, and oneDNN gives an empty result the shape of its input
-        error_size = float(np.linalg.norm((own - right).ravel())) if own.shape == right.shape else float("inf")
-        size = float(np.linalg.norm(right.ravel()))
-        if not error_size <= LIMITS[dtype] * size:  # written so that a NaN fails
-            direction = "backward" if index else "forward"
-            return [f"{case}, the {direction} result is off by {error_size / (size or 1):.2%}"]
-    return []
+def _texts(flaws: Iterable[Flaw], kind: str) -> list[str]:
+    return list(dict.fromkeys(flaw.text for flaw in flaws if flaw.kind == kind))

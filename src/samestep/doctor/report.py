@@ -1,13 +1,15 @@
 """From what the workers said to the doctor's report."""
 
 from collections.abc import Iterator
+from typing import get_args
 
 from samestep.doctor.machine import UNREADABLE
 from samestep.doctor.rules import BUS_SETTINGS, judge
 from samestep.doctor.visit import Visit
-from samestep.findings import Finding, Report, verdict
+from samestep.findings import Finding, Report, Severity, verdict
 from samestep.outcomes import Outcome, Skipped, in_order, not_checked
 
+SEVERITIES = get_args(Severity)
 CAVEAT = "faults that need heat, load or hours to show: a clean result does not clear the hardware"
 
 
@@ -30,12 +32,14 @@ def report(visit: Visit) -> Report:
 
 
 def _in_order_of_tests(visit: Visit, outcomes: list[Outcome]) -> tuple[Finding, ...]:
-    """A hang comes first."""
+    """A hang comes first, and what is no error last."""
     places: dict[tuple[str, ...], int] = {
         (trial.name, trial.where): place for place, trial in enumerate(visit.failures)
     }
     findings = [finding for outcome in outcomes for finding in outcome.findings]
-    return tuple(sorted(findings, key=lambda finding: places.get(finding.subjects, -1)))
+    return tuple(
+        sorted(findings, key=lambda finding: (SEVERITIES.index(finding.severity), places.get(finding.subjects, -1)))
+    )
 
 
 def _reason(visit: Visit) -> str:
@@ -46,6 +50,8 @@ def _reason(visit: Visit) -> str:
         return f"{reason}; {visit.cure.advice}" if visit.cure else reason
     if visit.not_started:
         return f"{visit.not_started[0]} could not be started"
+    if untested := {done.trial.where for done in visit.done("op")} - set(visit.tested("op")):
+        return f"this build of the framework can run no op on {', '.join(sorted(untested))}"
     return ""
 
 

@@ -1,10 +1,12 @@
 """How each of the doctor's three causes ends: found, ruled out, or not tested."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
 from samestep import causes
-from samestep.doctor.machine import ON
+from samestep.doctor.machine import FORCED, ON, TF32
 from samestep.doctor.messages import Done, Kind, Trying
+from samestep.doctor.protocol import FURTHER_TRIES
 from samestep.doctor.visit import Visit
 from samestep.findings import Finding
 from samestep.outcomes import Outcome, Passed, Result, Skipped
@@ -50,10 +52,31 @@ def _ops(visit: Visit) -> Iterator[Result]:
         trial = dones[0].trial
         message = f"{trial.name} is wrong on {trial.where}"
         yield _finding(OP_MISMATCH, dones, message, "try another device, driver or version", confirmed=True)
+    yield from _quirks(visit)
+    yield from _lacking(visit, "op")
+    if any(machine.get(TF32) == FORCED for machine in visit.machines.values()):
+        yield Skipped("float32 beyond TF32's precision", "the environment forces TF32 on")
     if not _finished(visit, "op"):
         yield Skipped("ops", NOT_FINISHED)
     elif not failures:
         yield Passed(", ".join(f"{len(names)} ops on {where}" for where, names in visit.tested("op").items()))
+
+
+def _quirks(visit: Visit) -> Iterator[Finding]:
+    by_op = {done.trial.name: done.quirks for done in visit.done("op") if done.quirks}
+    for name, quirks in by_op.items():
+        message = f"{name} has a quirk of the framework's own, which says nothing about this machine"
+        yield Finding(OP_MISMATCH.name, message, "note", subjects=(name,), notes=tuple(quirks[:MAX_PROBLEMS]))
+
+
+def _lacking(visit: Visit, kind: Kind) -> Iterator[Skipped]:
+    names: dict[str, dict[str, None]] = defaultdict(dict)
+    for done in visit.done(kind):
+        if done.lacking:
+            types = f" in {' and '.join(done.lacking)}" if done.ran else ""
+            names[f"{types} {'on' if kind == 'op' else 'over'} {done.trial.where}"][done.trial.name] = None
+    for where, lacking in names.items():
+        yield Skipped(", ".join(lacking) + where, "not in this build of the framework")
 
 
 def _copies(visit: Visit) -> Iterator[Result]:
@@ -73,6 +96,7 @@ def _collectives(visit: Visit) -> Iterator[Result]:
         trial = dones[0].trial
         message = f"{trial.name} over {trial.where} is wrong on {rank_list(_ranks(dones))}"
         yield _corruption(visit, dones, message, _transport_advice(visit))
+    yield from _lacking(visit, "collective")
     if not _finished(visit, "collective"):
         yield Skipped("collectives", NOT_FINISHED)
     elif not failures:
@@ -101,14 +125,19 @@ def _finding(
 ) -> Finding:
     """`dones` are the ranks' failures in one test."""
     first = dones[0]
+    repeated = any(done.repeated for done in dones)
+    if not repeated:
+        message += f", but only once in {1 + FURTHER_TRIES} tries"
+        advice = "run the doctor a few more times: a result that is wrong now and then points at the hardware"
     return Finding(
         cause.name,
-        message,
+        f"{message}, and again when repeated" if repeated else message,
+        "error" if repeated else "warning",
         ranks=_ranks(dones),
         subjects=(first.trial.name, first.trial.where),
         notes=(*first.problems[:MAX_PROBLEMS], *notes),
         help=advice,
-        confirmed=confirmed,
+        confirmed=confirmed and repeated,
     )
 
 

@@ -12,7 +12,7 @@ from samestep.doctor.messages import Attempt, Done, Finished, Message, Trying, d
 
 M = TypeVar("M", bound=Message)
 
-START_SECONDS = 120  # for the framework to load, and for the other machines to turn up
+START_SECONDS = 120  # for the framework to load, the other machines to turn up, and NCCL to connect
 POLL_SECONDS = 0.05
 OUTPUT_LINES = 20
 STARTING = Trying(0, Attempt("start", "starting", ""))
@@ -36,7 +36,7 @@ class Transcript:
 
     @property
     def collectives_work(self) -> bool:
-        wrong = any(done.trial.kind == "collective" for done in self.failures)
+        wrong = any(done.trial.kind == "collective" and done.repeated for done in self.failures)
         return not (wrong or self.stuck or self.crashed)
 
 
@@ -92,8 +92,8 @@ def _wait(workers: list[subprocess.Popen[bytes]], paths: list[Path], deadline: f
         if (now := _sizes(paths)) != sizes:
             sizes = now
             last_news = time.monotonic()
-        starting = any(size == first or _is_joining(path) for size, first, path in zip(sizes, first_sizes, paths))
-        patience = START_SECONDS if starting else deadline
+        starting = any(size == first or _is_connecting(path) for size, first, path in zip(sizes, first_sizes, paths))
+        patience = max(START_SECONDS, deadline) if starting else deadline
         if time.monotonic() - last_news > patience:
             return
 
@@ -102,8 +102,8 @@ def _sizes(paths: list[Path]) -> list[int]:
     return [path.stat().st_size for path in paths]
 
 
-def _is_joining(path: Path) -> bool:
-    return any(isinstance(last, Trying) and last.trial.kind == "join" for last in _read(path)[-1:])
+def _is_connecting(path: Path) -> bool:
+    return any(isinstance(last, Trying) and last.connects for last in _read(path)[-1:])
 
 
 def _read(path: Path) -> list[Message]:

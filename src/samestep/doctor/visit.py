@@ -71,14 +71,18 @@ class Visit:
     def crashed(self) -> list[Trying]:
         """With the ops and copies that were begun and not done. Of another machine's worker, only messages arrive."""
         merged = self._merged
-        accounted_for = {Trying(done.rank, done.trial) for done in merged.of(Done)} | set(self.hung)
+        accounted_for = {(done.rank, done.trial) for done in merged.of(Done)}
+        accounted_for |= {(trying.rank, trying.trial) for trying in self.hung}
         begun = [trying for trying in merged.of(Trying) if trying.trial.kind in ("op", "copy")]
-        return merged.crashed + [trying for trying in begun if trying not in accounted_for]
+        return merged.crashed + [trying for trying in begun if (trying.rank, trying.trial) not in accounted_for]
+
+    def done(self, kind: Kind) -> list[Done]:
+        return [done for done in self._merged.of(Done) if done.trial.kind == kind]
 
     def tested(self, kind: Kind) -> dict[str, set[str]]:
-        """The names of the tests that were done, by where."""
+        """The names of the tests that could be run, by where."""
         found = defaultdict(set)
-        for done in self._merged.of(Done):
-            if done.trial.kind == kind:
+        for done in self.done(kind):
+            if done.ran:
                 found[done.trial.where].add(done.trial.name)
         return dict(found)

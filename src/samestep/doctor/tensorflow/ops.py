@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
-from samestep.doctor.protocol import op_problem
+from samestep.doctor.op_cases import LIMITS, OpCase
+from samestep.doctor.protocol import Flaw
 
 
 def _rows(x: Any) -> Any:
@@ -63,11 +64,17 @@ def _run(name: str, layout: str, device: str, dtype: Any) -> list[np.ndarray]:
         return [tf.convert_to_tensor(tensor).numpy().astype(np.float64) for tensor in (output, *gradients)]
 
 
-def problems(name: str, device: str) -> Iterator[str]:
+def problems(name: str, device: str) -> Iterator[Flaw]:
     for layout in LAYOUTS:
         if (name, layout) == ("depthwise conv2d", "empty"):
             continue  # TensorFlow 2.22 leaves the filter's gradient uninitialised, even on a sound machine's CPU
-        expected = _run(name, layout, "CPU:0", tf.float64)
-        yield from op_problem(
-            layout, "float32", partial(_run, name, layout, device, tf.float32), expected, tf.errors.OpError
-        )
+        run = partial(_run, name, layout)
+        yield from OpCase(
+            layout,
+            "float32",
+            LIMITS["float32"],
+            on_device=partial(run, device, tf.float32),
+            exactly=partial(run, "CPU:0", tf.float64),
+            on_cpu=partial(run, "CPU:0", tf.float32),
+            errors=tf.errors.OpError,
+        ).flaws()

@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 import tensorflow as tf
 
+from samestep.doctor.protocol import Flaw
+
 SIZES = (1, 1023, 65_537, 4 << 20)
 
 
@@ -14,17 +16,17 @@ def pattern(rank: int, size: int) -> np.ndarray:
     return (((np.arange(size) * 2654435761 >> 7) + 5 * rank) % 1009).astype(np.float32)
 
 
-def wrong_copies(source: str, target: str) -> Iterator[str]:
+def wrong_copies(source: str, target: str) -> Iterator[Flaw]:
     expected = pattern(0, SIZES[-1])
     tensor = tf.constant(expected)
     for device in (source, target):
         with tf.device(device):
             tensor = tf.identity(tensor)
     if num_wrong := int((tensor.numpy() != expected).sum()):
-        yield f"{num_wrong} of {expected.size} values arrived wrong"
+        yield Flaw("wrong", f"{num_wrong} of {expected.size} values arrived wrong")
 
 
-def wrong_sums(devices: list[str], reduction: Any) -> Iterator[str]:
+def wrong_sums(devices: list[str], reduction: Any) -> Iterator[Flaw]:
     strategy = tf.distribute.MirroredStrategy(devices, reduction() if reduction else None)
 
     @tf.function(autograph=False)
@@ -38,4 +40,4 @@ def wrong_sums(devices: list[str], reduction: Any) -> Iterator[str]:
         )
         for device, result in zip(devices, strategy.experimental_local_results(all_reduce(values))):
             if not np.array_equal(result, sum(sent)):
-                yield f"{size} float32 values came back wrong on {device}"
+                yield Flaw("wrong", f"{size} float32 values came back wrong on {device}")

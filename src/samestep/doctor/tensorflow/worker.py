@@ -8,7 +8,7 @@ from functools import partial
 import tensorflow as tf
 
 from samestep.doctor import machine
-from samestep.doctor.messages import Finished, Survey
+from samestep.doctor.messages import Attempt, Finished, Survey
 from samestep.doctor.protocol import Reporter
 from samestep.doctor.tensorflow import ops, transport
 
@@ -26,17 +26,17 @@ def test(reporter: Reporter) -> None:
     reporter.say(Survey(reporter.rank, {**software, **machine.describe()}, len(gpus)))
     devices = [f"GPU:{index}" for index in range(len(gpus))] or ["CPU:1"]
     for device, name in itertools.product(devices, ops.BATTERY):
-        reporter.attempt("op", name, f"TensorFlow's {device}", partial(ops.problems, name, device))
+        reporter.attempt(Attempt("op", name, f"TensorFlow's {device}"), partial(ops.problems, name, device))
     together = devices if len(gpus) > 1 else ["CPU:0", *devices]
     for source, target in itertools.permutations(together, 2):
-        reporter.attempt(
-            "copy", "copy", f"TensorFlow's {source} to {target}", partial(transport.wrong_copies, source, target)
-        )
+        trial = Attempt("copy", "copy", f"TensorFlow's {source} to {target}")
+        reporter.attempt(trial, partial(transport.wrong_copies, source, target))
     reductions = {"MirroredStrategy's default": None, "ReductionToOneDevice": tf.distribute.ReductionToOneDevice}
     if len(gpus) > 1:
         reductions["NcclAllReduce"] = tf.distribute.NcclAllReduce
     for name, reduction in reductions.items():
-        reporter.attempt("collective", "all_reduce", name, partial(transport.wrong_sums, together, reduction))
+        trial = Attempt("collective", "all_reduce", name)
+        reporter.attempt(trial, partial(transport.wrong_sums, together, reduction), connects=bool(gpus))
 
 
 def main(path: str, stage: str) -> None:

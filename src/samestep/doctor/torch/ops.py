@@ -1,5 +1,6 @@
 """A battery of ops, forward and backward, each compared with the CPU in float64."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -8,7 +9,8 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from samestep.doctor.protocol import op_problem
+from samestep.doctor.op_cases import LIMITS, TF32_LIMIT, OpCase
+from samestep.doctor.protocol import Flaw
 
 
 def _rows(x: torch.Tensor) -> torch.Tensor:
@@ -60,9 +62,16 @@ def _run(name: str, layout: str, dtype: torch.dtype, device: Any, computed_in: t
     return [tensor.detach().cpu().double().numpy() for tensor in (output, *gradients)]
 
 
-def problems(name: str, device: torch.device, dtypes: list[torch.dtype]) -> Iterator[str]:
-    for dtype in dtypes:
-        for layout in LAYOUTS:
-            expected = _run(name, layout, dtype, "cpu", torch.float64)
-            run = partial(_run, name, layout, dtype, device, dtype)
-            yield from op_problem(layout, str(dtype).removeprefix("torch."), run, expected, RuntimeError)
+def problems(name: str, device: torch.device, dtypes: list[torch.dtype], in_tf32: bool = False) -> Iterator[Flaw]:
+    for dtype, layout in itertools.product(dtypes, LAYOUTS):
+        dtype_name = str(dtype).removeprefix("torch.")
+        run = partial(_run, name, layout, dtype)
+        yield from OpCase(
+            layout,
+            dtype_name,
+            TF32_LIMIT if in_tf32 and dtype == torch.float32 else LIMITS[dtype_name],
+            on_device=partial(run, device, dtype),
+            exactly=partial(run, "cpu", torch.float64),
+            on_cpu=None if device.type == "cpu" else partial(run, "cpu", dtype),
+            errors=RuntimeError,
+        ).flaws()

@@ -1,10 +1,12 @@
 """Collectives and copies whose answers are known exactly."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import torch
 import torch.distributed as dist
+
+from samestep.doctor.protocol import Flaw, is_lacking
 
 DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64)
 SIZES = (1, 1023, 65_537)
@@ -64,19 +66,23 @@ COLLECTIVES = {
 }
 
 
-def wrong_answers(kind: str, device: torch.device) -> list[str]:
+def wrong_answers(kind: str, device: torch.device) -> Iterator[Flaw]:
     cases = [(size, dtype) for dtype in DTYPES for size in SIZES]
     if kind == "all_reduce":
         cases.append((LARGE_BYTES[device.type] // 4, torch.float32))
-    found = []
     for size, dtype in cases:
 
         def everyones(rank: int, size: int = size, dtype: torch.dtype = dtype) -> torch.Tensor:
             return pattern(rank, size, dtype, device)
 
-        if not COLLECTIVES[kind](everyones(dist.get_rank()), everyones):
-            found.append(f"{size} {str(dtype).removeprefix('torch.')} values came back wrong")
-    return found
+        dtype_name = str(dtype).removeprefix("torch.")
+        try:
+            if not COLLECTIVES[kind](everyones(dist.get_rank()), everyones):
+                yield Flaw("wrong", f"{size} {dtype_name} values came back wrong")
+        except RuntimeError as error:
+            if isinstance(error, dist.DistBackendError) or not is_lacking(error):  # NCCL's may quote "not supported"
+                raise
+            yield Flaw("lacking", dtype_name)
 
 
 def bandwidth(device: torch.device) -> float:
@@ -91,10 +97,8 @@ def bandwidth(device: torch.device) -> float:
     return REPEATS * values.nbytes / (time.perf_counter() - start)
 
 
-def wrong_copies(source: torch.device, target: torch.device) -> list[str]:
-    found = []
+def wrong_copies(source: torch.device, target: torch.device) -> Iterator[Flaw]:
     for size in (1023, LARGE_BYTES["cpu"] // 4):
         expected = pattern(0, size, torch.float32, torch.device("cpu"))
         if num_wrong := int((expected.to(source).to(target, copy=True).cpu() != expected).sum()):
-            found.append(f"{num_wrong} of {size} values arrived wrong")
-    return found
+            yield Flaw("wrong", f"{num_wrong} of {size} values arrived wrong")

@@ -28,6 +28,30 @@ def _dtypes(device: torch.device) -> list[torch.dtype]:
     return [torch.float32, torch.float16, torch.bfloat16]
 
 
+def _switch_off_tf32() -> bool:
+    """False if the environment holds it on all the same."""
+    torch.backends.cudnn.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = False  # NVIDIA's containers switch it on
+    return not torch.backends.cuda.matmul.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "1"
+
+
+class _Poll:
+    """Tells whether any rank says yes. It goes through the store, since the transport is what is in doubt."""
+
+    def __init__(self, store: dist.Store, world_size: int) -> None:
+        self._store = store
+        self._world_size = world_size
+        self._rounds = itertools.count()
+
+    def __call__(self, yes: bool) -> bool:
+        key = f"samestep-poll/{next(self._rounds)}"
+        self._store.add(f"{key}/yes", int(yes))
+        if self._store.add(f"{key}/answers", 1) == self._world_size:
+            self._store.set(f"{key}/closed", "")
+        self._store.wait([f"{key}/closed"])
+        return self._store.add(f"{key}/yes", 0) > 0
+
+
 class Worker(Reporter):
     def __init__(self, output: TextIO) -> None:
         super().__init__(output)
@@ -36,19 +60,21 @@ class Worker(Reporter):
 
     def compute(self, own_only: bool) -> None:
         """Under a launcher each rank tests its own GPU. GPU 0 stays current, so the others run as non-default."""
-        torch.backends.cudnn.allow_tf32 = False
+        in_tf32 = not _switch_off_tf32() and bool(self.gpus)
         cpu = torch.device("cpu")
         own = self.gpus
         if own_only:
             local_rank = int(os.environ.get("LOCAL_RANK", "0"))
             own = self.gpus[local_rank : local_rank + 1]
-        self.say(Survey(self.rank, {**self._software(), **machine.describe()}, len(self.gpus)))
+        forced = {machine.TF32: machine.FORCED} if in_tf32 else {}
+        self.say(Survey(self.rank, {**self._software(), **machine.describe(), **forced}, len(self.gpus)))
         for device in own or [cpu]:
             dtypes = _dtypes(device)
             for name in ops.BATTERY:
-                self.attempt("op", name, str(device), partial(ops.problems, name, device, dtypes))
+                self.attempt(Attempt("op", name, str(device)), partial(ops.problems, name, device, dtypes, in_tf32))
         for source, target in itertools.product(own or [cpu], self.gpus or [cpu]):
-            self.attempt("copy", "copy", f"{source} to {target}", partial(transport.wrong_copies, source, target))
+            trial = Attempt("copy", "copy", f"{source} to {target}")
+            self.attempt(trial, partial(transport.wrong_copies, source, target))
 
     def _software(self) -> dict[str, str]:
         found = {"framework": f"torch {torch.__version__}"}
@@ -67,11 +93,14 @@ class Worker(Reporter):
         size = int(os.environ["WORLD_SIZE"])
         if self.gpus:
             torch.cuda.set_device(device)
-        self.say(Trying(self.rank, Attempt("join", "joining the process group", backend)))
-        store = {} if rendezvous == "env" else {"store": dist.FileStore(rendezvous, size)}
-        dist.init_process_group(backend, rank=self.rank, world_size=size, **store)
-        for kind in transport.COLLECTIVES:
-            self.attempt("collective", kind, backend, partial(transport.wrong_answers, kind, device))
+        self.say(Trying(self.rank, Attempt("join", "joining the process group", backend), connects=True))
+        store = next(dist.rendezvous("env://"))[0] if rendezvous == "env" else dist.FileStore(rendezvous, size)
+        dist.init_process_group(backend, rank=self.rank, world_size=size, store=store)
+        poll = _Poll(store, size)
+        for index, kind in enumerate(transport.COLLECTIVES):
+            connects = backend == "nccl" or index == 0
+            test = partial(transport.wrong_answers, kind, device)
+            self.attempt(Attempt("collective", kind, backend), test, connects, poll)
         self.say(Trying(self.rank, Attempt("collective", "all_reduce", backend)))
         self.say(Bandwidth(self.rank, transport.bandwidth(device), size))
 
