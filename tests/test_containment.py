@@ -80,8 +80,9 @@ def test_the_fallback_runs_in_a_copy(check, files, monkeypatch):
         ("open({!r}, 'w')", "samestep refused a write"),
         ("os.remove({!r})", "samestep refused a write"),
         ("os.rename({!r}, 'mine')", "samestep refused a write"),
+        ("torch.save(1, {!r})", "samestep refused a write"),
         pytest.param(
-            "torch.save(1, {!r})",
+            "torch._C.PyTorchFileWriter({!r})",
             "Permission denied",
             marks=pytest.mark.skipif(not workcopy.landlock_version(), reason="only Landlock can refuse native code"),
         ),

@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from samestep.launch import overlay, workcopy
+from samestep.launch import caches, group_folders, mounts, overlay, workcopy
 from samestep.recording import files
 from samestep.recording.plan import note_exit
 
@@ -23,10 +23,20 @@ def main() -> None:
     keep(json.loads(sys.argv[1]))
 
 
+def _enter_overlay(job: dict[str, Any], view: Path, shared: Path) -> None:
+    named = [Path(word.rpartition("=")[2]) for word in job.get("argv", []) if os.sep in word and "://" not in word]
+    roots = [Path.cwd(), *caches.by_variable().values(), *named]
+    as_user = mounts.unshare()
+    found = group_folders.below(roots) if as_user and job["processes"] else []
+    if found:
+        (view / files.HAS_GROUP_FOLDERS).touch()
+    overlay.enter(view, shared, overlay.options(as_user, job.get("sets_files_aside", False)), found)
+
+
 def keep(job: dict[str, Any]) -> None:
     folder, shared = Path(job["folder"]), Path(job["shared"])
     if job["overlay"]:
-        overlay.enter(folder / "view", shared)
+        _enter_overlay(job, folder / "view", shared)
     else:
         workcopy.refuse_writes_outside(shared)
     if not job["processes"]:

@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from samestep.launch import environment, overlay, workcopy
+from samestep.launch import caches, environment, overlay, workcopy
 from samestep.launch.command import Command, search_path
 from samestep.launch.environment import BOOT
 from samestep.launch.jobs import Job
@@ -27,6 +27,7 @@ from samestep.launch.processes import end_descendants
 from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import files, reader
+from samestep.recording.mirror import Mirror
 from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, exit_statuses, rank_environment
 from samestep.recording.store import Store
 
@@ -134,6 +135,7 @@ class Runner:
             (folder / "num-processes").write_text(str(size))
         files_from = plan.source if plan.restart == "resumed" else ""
         orders = self._orders(folder, self.has_overlay, argv=argv, processes=processes, files_from=files_from)
+        orders["sets_files_aside"] = plan.restart == "unbroken"
         keeper = start_keeper(orders, cwd, environment.inherited(), folder / "output.log")
         return _Started(job, plan, folder, keeper, self._downloads())
 
@@ -173,6 +175,8 @@ class Runner:
         _kill(started.keeper)
         Store(self.store).drop_unfinished()
         overlay.keep_downloads(started.folder / "view", self.folder)
+        for mark in (started.folder / "view" / files.OWN_SHARED_MEMORY).glob("*"):
+            _remove(files.SHARED_MEMORY / mark.name)
         _remove(started.folder / "view")
 
     def _source(self, job: Job) -> str:
@@ -217,9 +221,15 @@ def start_keeper(orders: dict[str, Any], cwd: Path, env: dict[str, str], log: Pa
 
 
 def _prepare_copy(cwd: Path, folder: Path, shared: Path, variables: dict[str, str]) -> Path:
-    copy = folder / "view" / files.COPY_ROOT / cwd.relative_to(cwd.anchor)
+    view = folder / "view"
+    mirror = Mirror(view / files.COPY_ROOT)
+    copy = mirror.place_of(cwd)
     workcopy.copy_folder(cwd, copy, leave_out=shared)
     workcopy.link_neighbours(cwd, copy)
+    (view / files.USERS_SHARED_MEMORY).write_text(json.dumps([path.name for path in files.SHARED_MEMORY.glob("*")]))
+    (view / files.OWN_SHARED_MEMORY).mkdir()
+    places = {name: mirror.place_of(real) for name, real in caches.by_variable().items()}
+    variables.update({name: str(place) for name, place in places.items() if os.path.exists(place.parent)})
     temporary = shared / "tmp"  # short, because socket paths are made in it
     _remove(temporary)
     temporary.mkdir()

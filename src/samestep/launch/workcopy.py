@@ -22,7 +22,7 @@ WRITE_RIGHTS = {1: 0x1FF2, 2: 1 << 13, 3: 1 << 14}
 
 
 def copy_folder(real: Path, copy: Path, leave_out: Path) -> None:
-    """Small files are copied, nearest first. The rest are linked, and so can be read but not changed."""
+    """Small files are copied, nearest first. The rest are linked, and copied only if the script writes to them."""
     pending = deque([(real, copy)])
     num_entries = num_bytes = 0
     while pending:

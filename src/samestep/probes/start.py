@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from samestep.probes.holding import Hold
+from samestep.probes.protection.install import protect
 from samestep.recording.plan import PLAN_VARIABLE, Plan
 
 if TYPE_CHECKING:
@@ -42,10 +43,7 @@ if PLAN_VARIABLE in os.environ:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
-    if HOLD.plan.writable:
-        from samestep.probes.write_guard import refuse_writes_outside
-
-        refuse_writes_outside(HOLD.plan.writable)
+    protect(HOLD.plan)
     wrapt.register_post_import_hook(_probe, "torch")
     wrapt.register_post_import_hook(_probe, "tensorflow")
     wrapt.register_post_import_hook(lambda _: _session(), "jax")

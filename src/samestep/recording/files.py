@@ -8,10 +8,16 @@ from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
+from samestep.recording.mirror import Mirror
+
 BEGAN = "began"  # a file that is made once the run's view is ready. Whatever changed later is the script's doing
 SET_ASIDE = "files"
 REMOVED = "removed.json"
 COPY_ROOT = "root"  # where there is no overlay, this folder of the view stands for /
+SHARED_MEMORY = Path("/dev/shm")
+# With the copy, these are in the view: a list of what the user has in shared memory, and a mark for what the run made.
+USERS_SHARED_MEMORY, OWN_SHARED_MEMORY = "shm-before.json", "shm-made"
+HAS_GROUP_FOLDERS = "has-group-folders"  # a mark in the view of an overlay that cannot copy the files in some folders
 
 
 def set_aside(run: Path) -> None:
@@ -60,7 +66,9 @@ def restore(source: Path, root: Path) -> None:
         path.unlink(missing_ok=True)
     for path in _entries(source / SET_ASIDE):
         target = root / path.relative_to(source / SET_ASIDE)
-        if target.parent.resolve().is_relative_to(root):  # a copy has links to the user's own folders and large files
+        if root != Path("/"):
+            Mirror(root).make_own(target.parent)
+        if target.parent.resolve().is_relative_to(root):  # a copy keeps its links to /dev
             target.unlink(missing_ok=True)
             _copy(path, target)
 
