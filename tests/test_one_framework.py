@@ -1,6 +1,7 @@
-"""An environment with only one of the two frameworks."""
+"""Environments that lack one of the two frameworks, or samestep."""
 
 import subprocess
+import sys
 import sysconfig
 import venv
 from pathlib import Path
@@ -30,3 +31,29 @@ def test_a_check_needs_only_the_script_s_own_framework(tmp_path, monkeypatch, ke
     assert done.returncode == 0, done.stdout
     done = samestep("doctor", "--framework", missing)
     assert (done.returncode, "not installed" in done.stderr) == (2, True)
+
+
+@pytest.fixture
+def other_python(tmp_path, monkeypatch):
+    """It has a torch, and no samestep."""
+    monkeypatch.delenv("PYTHONPATH", raising=False)
+    venv.create(tmp_path / "other", symlinks=True)
+    (next((tmp_path / "other").glob("lib/*/site-packages")) / "torch.py").touch()
+    return str(tmp_path / "other/bin/python")
+
+
+@pytest.mark.parametrize("wrapper, first_line", [([], ""), (["timeout", "300"], "import torch")])
+def test_a_command_in_an_environment_without_samestep_ends_at_once(cli, other_python, wrapper, first_line):
+    Path("train.py").write_text(f"{first_line}\nimport time\ntime.sleep(300)")
+    done = cli("check", "--timeout", "60", *wrapper, other_python, "train.py")
+    assert done.returncode == 3
+    assert f"run `{other_python} -m pip install .`" in " ".join(done.stdout.split())
+
+
+def test_a_launcher_needs_no_samestep(cli, other_python):
+    Path("train.py").write_text(script())
+    command = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "train.py"]
+    launcher = f"import importlib.util, subprocess\nimportlib.util.find_spec('torch')\nsubprocess.run({command})"
+    Path("launch.py").write_text(launcher)
+    done = cli("check", "--steps", "2", "--device", "cpu", other_python, "launch.py")
+    assert done.returncode == 0, done.stdout

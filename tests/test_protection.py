@@ -161,6 +161,11 @@ def test_a_file_is_moved_between_folders_under_the_first_landlock(check, monkeyp
     assert Path("last.pt").read_bytes() == bytes(LARGE)
 
 
+def test_the_root_of_a_rootless_container_gets_the_overlay():
+    require_overlay(NO_PRIVILEGES)
+    assert "private overlay" in run_protected(["unshare", "-r"], "open('new', 'w')")
+
+
 @pytest.mark.skipif(not IS_ROOT, reason="only root can mount a file")
 def test_the_systems_files_beside_a_mounted_driver_are_not_copied():
     require_overlay([])

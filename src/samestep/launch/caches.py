@@ -7,7 +7,8 @@ VARIABLES = (
     "HF_HOME HF_HUB_CACHE HUGGINGFACE_HUB_CACHE HF_DATASETS_CACHE HF_MODULES_CACHE HF_METRICS_CACHE TRANSFORMERS_CACHE "
     "TORCH_HOME TORCH_EXTENSIONS_DIR TORCHINDUCTOR_CACHE_DIR TFDS_DATA_DIR"
 ).split()
-DEFAULTS = {"XDG_CACHE_HOME": "~/.cache", "KERAS_HOME": "~/.keras"}  # the others lie below the first unless set
+# Unless they are set, the others lie below the first of these.
+DEFAULTS = {"XDG_CACHE_HOME": "~/.cache", "KERAS_HOME": "~/.keras", "CLEARML_CACHE_DIR": "~/.clearml"}
 
 
 def by_variable() -> dict[str, Path]:

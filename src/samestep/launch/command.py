@@ -24,6 +24,10 @@ class Command:
         """A script with nothing in front of it, which we start as torchrun would."""
         return self.words[0].endswith(".py")
 
+    @property
+    def is_python(self) -> bool:
+        return self.bare or Path(self.words[0]).name.startswith("python")
+
     def argv(self) -> list[str]:
         if not self.bare:
             return list(self.words)

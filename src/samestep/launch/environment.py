@@ -16,7 +16,14 @@ FORCED_ENVIRONMENT = {
     "NVIDIA_TF32_OVERRIDE": "0",
     "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
     "NCCL_SOCKET_IFNAME": "lo",
+}
+TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
+    "WANDB_ERROR_REPORTING": "false",
+    "COMET_AUTO_LOG_DISABLE": "1",
+    "COMET_ERROR_TRACKING_ENABLE": "0",
+    "MLFLOW_ALLOW_FILE_STORE": "true",  # mlflow-skinny has no other local store
+    "MLFLOW_DISABLE_TELEMETRY": "true",
     "COMET_MODE": "disabled",
     "COMET_START_ONLINE": "0",
     "NEPTUNE_MODE": "debug",
@@ -26,6 +33,7 @@ FORCED_ENVIRONMENT = {
 }
 # A check started inside a job must not inherit that job's place in a cluster.
 DROPPED_PREFIXES = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "TORCH_DISTRIBUTED_DEBUG", "SAMESTEP_PLAN")
+TRACKIO_TARGETS = "TRACKIO_"
 CORES_PER_THREAD = 4  # several ranks share the machine
 MAX_THREADS = 8  # more gain little on the small batches of a check
 
@@ -35,7 +43,7 @@ def inherited() -> dict[str, str]:
     return {
         name: value
         for name, value in os.environ.items()
-        if not name.startswith(DROPPED_PREFIXES) and name not in of_a_rank
+        if not name.startswith((*DROPPED_PREFIXES, TRACKIO_TARGETS)) and name not in of_a_rank
     }
 
 
@@ -43,10 +51,11 @@ def for_run(plan: Plan, folder: Path) -> dict[str, str]:
     num_threads = min(MAX_THREADS, max(1, (os.cpu_count() or 1) // CORES_PER_THREAD))
     environment = {
         **FORCED_ENVIRONMENT,
+        **TRACKERS_OFF,
         PLAN_VARIABLE: str(folder / "plan.json"),
         "PATH": search_path(),
         "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
-        "MLFLOW_TRACKING_URI": f"sqlite:///{folder}/view/mlflow.db",
+        "MLFLOW_TRACKING_URI": (folder / "view" / "mlruns").as_uri(),
         "MASTER_PORT": "29500",  # so that no library goes looking for a free one
         # The same in every run, since the thread count changes rounding.
         "OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", str(num_threads)),

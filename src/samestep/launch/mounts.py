@@ -12,6 +12,7 @@ MS_BIND, MS_REC, MS_PRIVATE = 0x1000, 0x4000, 0x40000
 AT_FDCWD, AT_RECURSIVE = -100, 0x8000
 SYS_MOUNT_SETATTR = 442
 MOUNT_ATTR_RDONLY = 1
+ALL_USERS = ["0", "0", "4294967295"]
 
 
 def _call(function: str, *args: object) -> None:
@@ -35,18 +36,16 @@ def bind_frozen(real: Path, target: Path) -> None:
 
 
 def unshare() -> bool:
-    """Makes this process's mounts its own. True if that took a user namespace too."""
+    """Makes this process's mounts its own. True if it is then in a user namespace, as in a rootless container."""
     uid, gid = os.getuid(), os.getgid()
     try:
         _call("unshare", CLONE_NEWNS)
-        as_user = False
     except OSError:
         _call("unshare", CLONE_NEWUSER | CLONE_NEWNS)
         for name, text in (("setgroups", "deny"), ("uid_map", f"{uid} {uid} 1"), ("gid_map", f"{gid} {gid} 1")):
             Path("/proc/self", name).write_text(text)
-        as_user = True
     mount("none", "/", MS_REC | MS_PRIVATE)
-    return as_user
+    return Path("/proc/self/uid_map").read_text().split() != ALL_USERS
 
 
 def mount_points() -> list[Path]:

@@ -85,7 +85,7 @@ class Runner:
             for upcoming in then:
                 self._start_early(upcoming)
             progress = RunProgress(title, job.plan, self._progress)
-            run = supervise(started.keeper, started.folder, timeout or self._timeout, progress)
+            run = supervise(started.keeper, started.folder, timeout or self._timeout, progress, job.command.is_python)
             run = replace(run, seconds=time.monotonic() - began)
         finally:
             self._end(started)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from samestep.analysis import collectives
+from samestep.launch import unobserved
 from samestep.launch.ending import STALLED, Poll, Run, ending, log_tail
 from samestep.launch.processes import Idleness, is_alive
 from samestep.recording.events import ThreadFailure, Update
@@ -24,7 +25,11 @@ STACK_SECONDS = 0.1  # for a rank to print its stack before the next one does
 
 
 def supervise(
-    keeper: subprocess.Popen[bytes], folder: Path, timeout: float, progress: Callable[[Recording, float], None]
+    keeper: subprocess.Popen[bytes],
+    folder: Path,
+    timeout: float,
+    progress: Callable[[Recording, float], None],
+    command_is_python: bool,
 ) -> Run:
     follower = Follower(folder)
     recording = follower.recording
@@ -48,6 +53,8 @@ def supervise(
             return Run(recording, problem, deaths[0].traceback, crashed=True)
         if keeper_died:
             return Run(recording, "the command could not be started or supervised", log_tail(folder))
+        if problem := unobserved.problem(recording, keeper.pid, command_is_python):
+            return Run(recording, problem)
         if run := ending(Poll(recording, statuses, gone, quiet)):
             return run
         if time.monotonic() - began > timeout:

@@ -43,7 +43,7 @@ if PLAN_VARIABLE in os.environ:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
-    protect(HOLD.plan)
+    protect(HOLD.plan, lambda text: _session().note("altered", text))
     wrapt.register_post_import_hook(_probe, "torch")
     wrapt.register_post_import_hook(_probe, "tensorflow")
     wrapt.register_post_import_hook(lambda _: _session(), "jax")

@@ -1,7 +1,6 @@
-"""Training libraries: how many devices they use, and what they may not upload."""
+"""Training libraries: how many devices they use, and their settings."""
 
 import os
-from types import SimpleNamespace
 from typing import Any
 
 from samestep.analysis.user_code import UserCode
@@ -11,8 +10,6 @@ from samestep.recording.events import Setting
 from samestep.recording.plan import WORLD_VARIABLE
 
 TOKEN_AVERAGE = "average_tokens_across_devices"
-UPLOADS = "create_repo create_commit create_branch create_tag upload_file upload_folder upload_large_folder".split()
-UPLOADS += ["delete_file", "delete_folder", "delete_repo", "delete_branch"]
 
 
 def libraries(session: Session) -> list[Patch]:
@@ -54,17 +51,6 @@ def libraries(session: Session) -> list[Patch]:
             session.emit(Setting(session.step, TOKEN_AVERAGE, "False", site, role="local-count"))
         original(arguments)
 
-    def upload(original: Original, *args: Any, **kwargs: Any) -> Any:
-        session.note("altered", "uploads to the Hugging Face Hub were skipped")
-        name = kwargs.get("repo_id") or next((arg for arg in args if isinstance(arg, str)), "")
-        return SimpleNamespace(repo_id=name, url="", commit_url="", pr_url=None, done=lambda: True, result=lambda: None)
-
-    def wandb(original: Original, *args: Any, **kwargs: Any) -> Any:
-        return original(*args, **{**kwargs, "mode": "disabled"})
-
-    def mlflow(original: Original, *args: Any, **kwargs: Any) -> None:
-        original(os.environ["MLFLOW_TRACKING_URI"])
-
     return [
         Patch("lightning.pytorch", "Trainer.__init__", lightning),
         Patch("pytorch_lightning", "Trainer.__init__", lightning),
@@ -73,7 +59,4 @@ def libraries(session: Session) -> list[Patch]:
         Patch("transformers.trainer", "Trainer.__init__", used("trainer")),
         Patch("transformers.trainer", "Trainer.train", train),
         Patch("transformers.training_args", "TrainingArguments.__post_init__", arguments_made),
-        Patch("wandb", "init", wandb, optional=True),
-        Patch("mlflow", "set_tracking_uri", mlflow, optional=True),
-        *(Patch("huggingface_hub.hf_api", owner + name, upload, True) for name in UPLOADS for owner in ("", "HfApi.")),
     ]
