@@ -167,3 +167,14 @@ def test_a_sound_update_by_hand_is_the_same(check, name):
 @pytest.mark.parametrize("name", FAULTS_BY_HAND)
 def test_a_fault_is_found_with_no_optimizer(check, name):
     assert_found(check(FAULTS_BY_HAND[name]), name.partition("/")[0])
+
+
+def test_a_summed_gradient_is_found_where_each_rank_updates_its_share_with_adam(check):
+    text = script(
+        wrap="model = net",
+        optimizer="optimizer = torch.optim.Adam(list(net.parameters())[rank::world])",
+        backward="net.zero_grad()\nloss.backward()",
+        reduce="for p in net.parameters():\n    dist.all_reduce(p.grad)  # here",
+        step="optimizer.step()\nfor i, p in enumerate(net.parameters()):\n    dist.broadcast(p.data, i % world)",
+    )
+    assert_found(check(text), "gradient-scale")

@@ -8,7 +8,15 @@ from typing import NamedTuple
 import numpy as np
 
 from samestep.analysis.collectives import odd_ones
-from samestep.analysis.gradients import is_finite, norm, own_gradient, ranks_disagree, updates
+from samestep.analysis.gradients import (
+    computed,
+    differing,
+    is_finite,
+    norm,
+    own_gradient,
+    ranks_disagree,
+    updates,
+)
 from samestep.analysis.layout import Layout
 from samestep.recording.events import Backward, End, State, Tally, Update, Value
 from samestep.recording.names import in_first_model
@@ -155,7 +163,18 @@ def unsynced(found: list[Update]) -> list[str]:
         values = [found[rank].gradients.get(name) for rank in ranks]
         return len({value.blob.digest if value else "" for value in values}) > 1
 
-    return [name for name in dict.fromkeys(suspects) if any(bits_differ(name, ranks) for ranks in layout.copies(name))]
+    apart = [name for name in dict.fromkeys(suspects) if any(bits_differ(name, ranks) for ranks in layout.copies(name))]
+    return [name for name in apart if not _is_reduced_for_its_owner(found, name)]
+
+
+def _is_reduced_for_its_owner(found: list[Update], name: str) -> bool:
+    """Where the ranks share out the parameters, only one optimizer gets each gradient, and that is not its own."""
+    owners = [update for update in found if name in update.gradients]
+    others_leave_it = all(name in update.gradients or any(name in part for part in update.copies) for update in found)
+    if len(owners) != 1 or not others_leave_it or (own := computed(owners[0]).get(name)) is None:
+        return False
+    given = owners[0].gradients[name].sketch
+    return bool(differing({name: given / (norm(given) or 1)}, {name: own / (norm(own) or 1)}))
 
 
 def first_non_finite(recording: Recording) -> int | None:

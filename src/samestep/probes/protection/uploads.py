@@ -41,6 +41,7 @@ def withhold_uploads(note: Callable[[str], None]) -> None:
         ("neptune", "Run.__init__", _given(mode="debug")),
         ("comet_ml", "start", _given(online=False)),
         ("comet_ml", "login", returning(None)),
+        ("clearml.utilities.check_updates", "CheckPackageUpdates.check_new_package_available", returning(None)),
         ("trackio", "init", _given(**dict.fromkeys(TRACKIO_TARGETS))),
         ("trackio", "alert", _given(webhook_url=None)),
         *_mlflow(os.environ.get("MLFLOW_TRACKING_URI")),
