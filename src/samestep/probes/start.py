@@ -12,6 +12,7 @@ import wrapt
 
 from samestep.probes.holding import Hold
 from samestep.probes.protection.install import protect
+from samestep.probes.versions import too_old
 from samestep.recording.plan import PLAN_VARIABLE, Plan
 
 if TYPE_CHECKING:
@@ -32,6 +33,8 @@ def _session() -> "Session":
 
 def _probe(framework: ModuleType) -> None:
     session = _session()
+    if reason := too_old(framework):
+        session.refuse(reason)
     importlib.import_module(f"samestep.probes.{framework.__name__}.install").install(session)
     with session.mute():
         HOLD.after_import(framework.__name__)

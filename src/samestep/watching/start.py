@@ -7,6 +7,7 @@ from types import ModuleType
 
 import wrapt
 
+from samestep.probes.versions import too_old
 from samestep.recording.plan import PLAN_VARIABLE
 from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, WATCH_VARIABLE, Settings
 
@@ -28,6 +29,9 @@ def watch(
 
 def _arm(settings: Settings) -> None:
     def install(framework: ModuleType) -> None:
+        if reason := too_old(framework):
+            print(f"samestep: not watching: {reason}", file=sys.stderr)
+            return
         try:
             importlib.import_module(f"samestep.watching.{framework.__name__}.hooks").Hooks(settings).install()
         except Exception as error:  # the job matters more than we do

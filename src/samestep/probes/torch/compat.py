@@ -1,5 +1,8 @@
 """Every private torch name that the observers and `watch` rely on, in one place."""
 
+import sys
+import threading
+from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -10,8 +13,13 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from samestep.probes.patch import Original, Patch
+
 # Places to patch, as (module, name).
-FSDP_UNSHARD = "torch.distributed.fsdp._fully_shard._fsdp_param", "FSDPParam.to_unsharded"
+# FSDP2 became public in the release that brought torch.accelerator. Looking for it would import it.
+FSDP2 = "torch.distributed.fsdp._fully_shard" if hasattr(torch, "accelerator") else "torch.distributed._composable.fsdp"
+FSDP_UNSHARD = f"{FSDP2}._fsdp_param", "FSDPParam.to_unsharded"
+FSDP_PRECISION = f"{FSDP2}._fsdp_api", "MixedPrecisionPolicy.__init__"
 MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
@@ -20,6 +28,18 @@ DATA_ATTRIBUTE = torch._C.TensorBase.data  # a function mode sees `tensor.data =
 without_function_modes = torch._C.DisableTorchFunction
 
 COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as torch itself
+
+REDUCTIONS = ("sum", "avg", "product", "min", "max")  # by their numbers in ReduceOp
+REDUCING_METHODS = (
+    "allreduce allreduce_coalesced reduce reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced".split()
+)
+FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
+REDUCING_FUNCTIONS = (
+    "all_reduce all_reduce_coalesced reduce_scatter_tensor reduce_scatter_tensor_autograd "
+    "reduce_scatter_tensor_coalesced"
+).split()
+_under_way = threading.local()  # `reduction` is the number of the one that this thread has asked for
+_packing_seen = threading.Event()  # the script has saved tensors through hooks, as activation checkpointing does
 
 
 class DispatchMode(TorchDispatchMode):
@@ -163,8 +183,46 @@ def describe_group(boxed: Any) -> tuple[str, tuple[int, ...]]:
 
 
 def reduction_name(boxed: Any) -> str:
-    names = ("sum", "avg", "product", "min", "max")
-    return names[boxed.op()] if boxed.op() < len(names) else "other"
+    number = boxed.op() if hasattr(boxed, "op") else getattr(_under_way, "reduction", 0)
+    return REDUCTIONS[number] if number < len(REDUCTIONS) else "other"
+
+
+def for_what_is_missing() -> list[Patch]:
+    """Learns in another way what an older torch does not tell."""
+    patches = []
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        patches.append(Patch("torch.autograd.graph", "saved_tensors_hooks.__enter__", _note_packing))
+    if not hasattr(torch.classes.c10d.ReduceOp(), "op"):
+        patches += [Patch("torch.distributed", f"ProcessGroup.{name}", _reduce) for name in REDUCING_METHODS]
+        patches += [Patch(FUNCTIONAL_COLLECTIVES, name, _reduce, optional=True) for name in REDUCING_FUNCTIONS]
+    return patches
+
+
+def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:
+    """A collective that native code starts, as DDP does, comes by no such call, and is a sum."""
+    given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
+    named = (getattr(dist.ReduceOp, value.upper(), None) if isinstance(value, str) else value for value in given)
+    kinds = (dist.ReduceOp, dist.ReduceOp.RedOpType)
+    chosen = next((value for value in named if isinstance(value, kinds)), dist.ReduceOp.SUM)
+    outer = getattr(_under_way, "reduction", 0)
+    _under_way.reduction = int(getattr(chosen, "op", chosen))
+    try:
+        return original(*args, **kwargs)
+    finally:
+        _under_way.reduction = outer
+
+
+def _note_packing(original: Original, hooks: Any) -> Any:
+    _packing_seen.set()
+    return original(hooks)
+
+
+def accept_as_stream_and_event(kind: type) -> None:
+    """An older dynamo insists on its own base classes."""
+    for name in ("_StreamBase", "_EventBase"):
+        base = getattr(sys.modules.get("torch._streambase"), name, None)
+        if isinstance(base, ABCMeta):
+            base.register(kind)
 
 
 def batches_of_indices(loader: torch.utils.data.DataLoader) -> Any:
@@ -241,8 +299,13 @@ def intercept_collectives(wanted: Callable[[str], bool], run: Callable[..., Any]
     return library
 
 
-def default_store() -> Any:
-    return dist.distributed_c10d._get_default_store()
+def second_connection_to_store() -> Any:
+    """A TCP store's client serves one call at a time, and the script's may be waiting."""
+    store = dist.distributed_c10d._get_default_store()
+    if hasattr(store, "clone"):
+        return store.clone()
+    inner = getattr(store, "_underlying_non_prefix_store", store)
+    return dist.TCPStore(inner.host, inner.port, wait_for_workers=False) if isinstance(inner, dist.TCPStore) else store
 
 
 def at_end_of_backward(task: Callable[[], None]) -> None:
@@ -256,7 +319,9 @@ def node_number(node: Any) -> int:
 def saved_tensors(node: Any) -> list[torch.Tensor]:
     """Those that an autograd node holds as they are. Unpacking a checkpointed one would run the model again."""
     raw = {name: getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")}
-    plain = [name for name, saved in raw.items() if getattr(saved, "unpack_hook", True) is None]
+    unknown_hook = _packing_seen.is_set()
+    single = {name: saved for name, saved in raw.items() if isinstance(saved, torch._C._autograd.SavedTensor)}
+    plain = [name for name, saved in single.items() if not getattr(saved, "unpack_hook", unknown_hook)]
     return [tensor for name in plain if (tensor := getattr(node, name.removeprefix("_raw"))) is not None]
 
 

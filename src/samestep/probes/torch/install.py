@@ -80,6 +80,7 @@ def install(session: Session) -> None:
 def _adapt(session: Session, devices: Devices) -> None:
     """Lets the script run on this machine."""
     plan = session.plan
+    patch.apply(compat.for_what_is_missing())
     patch.apply(Distributed(session, devices).patches())
     patch.apply(libraries(session))
     if plan.crash_control == "plain":

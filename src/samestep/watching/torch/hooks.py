@@ -56,6 +56,7 @@ class Hooks(Listener):
     def install(self) -> None:
         patch.apply(
             [
+                *compat.for_what_is_missing(),
                 Patch("torch.autograd", "backward", self._backward),
                 Patch("torch.nn.parallel", "DistributedDataParallel.forward", self._forward),
                 Patch("torch.amp", "GradScaler.scale", self._scale),

@@ -39,7 +39,7 @@ class Link:
         self.world_size: int = dist.get_world_size() if together else 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store = (
-            dist.PrefixStore(f"samestep/{attempt}/{next(_GENERATIONS)}", compat.default_store().clone())
+            dist.PrefixStore(f"samestep/{attempt}/{next(_GENERATIONS)}", compat.second_connection_to_store())
             if together
             else dist.HashStore()
         )

@@ -93,7 +93,8 @@ class Devices:
         if not self.virtual:
             patches += [Patch("torch.cuda", name, self._first_argument) for name in PER_DEVICE]
             patches += [
-                Patch("torch.accelerator", n, self._first_argument) for n in ("set_device_index", "set_device_idx")
+                Patch("torch.accelerator", n, self._first_argument, True)
+                for n in ("set_device_index", "set_device_idx")
             ]
             patches += [Patch("torch.cuda", "device.__init__", self._to)]
         return patches

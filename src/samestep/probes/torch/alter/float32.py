@@ -55,5 +55,5 @@ def in_float32(session: Session) -> list[Patch]:
         *(Patch("torch", f"Tensor.{name}", ask) for name in (*METHODS, "to", "type", "cuda")),
         *(Patch("torch", f"Tensor.{name}", convert) for name in ("half", "bfloat16")),
         Patch("torch.nn", "Module.__call__", call),
-        Patch("torch.distributed.fsdp", "MixedPrecisionPolicy.__init__", ask),
+        Patch(*compat.FSDP_PRECISION, ask),
     ]

@@ -44,14 +44,15 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
     return _flat(tensor).view(torch.uint8) if tensor.dtype in GLOO_LACKS else _flat(tensor)
 
 
-def _needs_a_sum(tensor: torch.Tensor, reduction: Any) -> bool:
-    name = compat.reduction_name(reduction)
-    return name == "other" or (name == "avg" and not tensor.is_floating_point())
+def _needs_a_sum(reduction: Any) -> bool:
+    """gloo averages no integers, and an older one nothing at all."""
+    return compat.reduction_name(reduction) in ("other", "avg")
 
 
 def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that returns a new tensor with the reduction over all ranks."""
     members, name = dist.ProcessGroup.unbox(group), compat.reduction_name(reduction)
+    chosen = "sum" if _needs_a_sum(reduction) else name
     factor = getattr(_thread, "factor", None)
     if name == "other" and factor is None:
         raise ValueError("Cannot use a bitwise ReduceOp with NCCL")
@@ -60,16 +61,17 @@ def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tenso
         total = tensor.detach().clone(memory_format=torch.contiguous_format)
         if name == "other":
             total *= factor
-        chosen = "sum" if _needs_a_sum(tensor, reduction) else name
         dist.all_reduce(total, getattr(dist.ReduceOp, chosen.upper()), members)
-        return total.div(members.size(), rounding_mode="trunc") if (name, chosen) == ("avg", "sum") else total
+        if name == "avg":
+            return total.div(members.size(), rounding_mode=None if total.is_floating_point() else "trunc")
+        return total
 
     return reduce
 
 
 def _all_reduce(call: Call, tensors: list[torch.Tensor], group: Any, reduction: Any, *rest: Any) -> Any:
     is_bitwise = compat.reduction_name(reduction) == "other" and getattr(_thread, "factor", None) is None
-    if is_bitwise or not _needs_a_sum(tensors[0], reduction):
+    if is_bitwise or not _needs_a_sum(reduction):
         return None
     reduce = _reducer(group, reduction)
     for tensor in tensors:

@@ -13,6 +13,7 @@ from torch import nn
 from samestep.probes.patch import Original, Patch, bind, returning
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
+from samestep.probes.torch import compat
 from samestep.probes.torch.alter.devices import DeviceNumbers, Devices, called_by_torch
 from samestep.towers.batchnorm import global_batch_norm, replacing_batch_norm
 from samestep.towers.collectives import total
@@ -128,6 +129,7 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
 
     torch.Tensor.is_cuda = property(is_cuda)
     torch.cuda.Stream = torch.cuda.Event = Queue
+    compat.accept_as_stream_and_event(Queue)
     for name in TENSOR_TYPES:
         setattr(torch.cuda, f"{name}Tensor", getattr(torch, f"{name}Tensor"))
     DeviceNumbers().__enter__()
@@ -146,7 +148,7 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         Patch("torch.cuda", "set_device", set_device),
         Patch("torch.cuda", "current_device", lambda original: devices.current),
         Patch("torch.cuda", "get_rng_state", lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8)),
-        Patch("torch.accelerator", "current_device_index", lambda original: devices.current),
+        Patch("torch.accelerator", "current_device_index", lambda original: devices.current, optional=True),
         Patch("torch.accelerator", "current_accelerator", outside_torch(torch.device("cuda"))),
         *(Patch("torch.cuda", name, seed) for name in ("manual_seed", "manual_seed_all")),
         Patch("torch", "Tensor.get_device", get_device),

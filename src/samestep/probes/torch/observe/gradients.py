@@ -51,7 +51,7 @@ class Gradients:
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
             Patch(*compat.FSDP_UNSHARD, self._unshard),
-            *(Patch("torch.nn.utils", name, self._clip) for name in clippers),
+            *(Patch("torch.nn.utils", name, self._clip, optional=True) for name in clippers),
         ]
 
     def follow(self, state: State) -> None:
