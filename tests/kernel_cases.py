@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import torch
 
-from samestep.watching.torch import kernel, scan
+from samestep.watching.torch import device_reads, kernel, scan
 
 
 def cases(device):
@@ -32,6 +32,10 @@ def main(device):
     finite = expected["non_finite"] == 0
     np.testing.assert_allclose(found["squares"][finite], expected["squares"][finite], rtol=1e-4)
     np.testing.assert_allclose(found["total"][finite], expected["total"][finite], atol=1e-2)
+    device_reads.PIECE = kernel.CHUNK + 7
+    in_ops = scan.unpack(device_reads.in_torch_ops(tensors).cpu())
+    assert in_ops[["hash", "non_finite"]].tolist() == found[["hash", "non_finite"]].tolist()
+    np.testing.assert_allclose(in_ops["squares"][finite], found["squares"][finite], rtol=1e-4)
 
 
 if __name__ == "__main__":

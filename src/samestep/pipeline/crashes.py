@@ -87,4 +87,4 @@ def _needs_a_gpu(problem: str) -> str:
 
 
 def _on_real_gpus(run: Run) -> bool:
-    return any(rank.start.machine.get("device") != "cpu" for rank in run.recording.ranks)
+    return any(rank.machine.get("device") != "cpu" for rank in run.recording.ranks)

@@ -10,7 +10,7 @@ def summary(evidence: Evidence) -> str:
     if not evidence.ranks:
         return ""
     start, count = evidence.first.start, len(evidence.agreement.steps)
-    setting = ", ".join(filter(None, (start.machine.get("device"), start.backend)))
+    setting = ", ".join(filter(None, (evidence.first.machine.get("device"), start.backend)))
     who = f"{evidence.world_size} ranks" if evidence.world_size > 1 else "1 process"
     replayed = ", replayed them on 1 rank" if evidence.one and evidence.one.of(Update) else ""
     return f"recorded {count} step{'' if count == 1 else 's'} on {who} ({setting}){replayed}"

@@ -30,7 +30,7 @@ def build_report(runs: Runs, evidence: Evidence, judgement: Judgement, trouble: 
         rules=tuple(outcome.status for outcome in judgement.outcomes),
         altered=(*overview.altered(evidence), *runs.altered, runs.launcher.describe_protection()),
         changes=tuple(overview.changes(evidence)),
-        machines=tuple({"rank": str(rank.start.rank), **rank.start.machine} for rank in evidence.ranks),
+        machines=tuple({"rank": str(rank.start.rank), **rank.machine} for rank in evidence.ranks),
         figures=figures.figures(evidence),
         folder=str(runs.launcher.folder),
         ignored=_ignored(runs, evidence),

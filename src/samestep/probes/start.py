@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING
 
 import wrapt
 
+from samestep.probes import patch
+from samestep.probes.hidden_gpus import hide_gpus
 from samestep.probes.holding import Hold
 from samestep.probes.protection.install import protect
 from samestep.probes.versions import too_old
@@ -22,7 +24,6 @@ if TYPE_CHECKING:
 @functools.cache
 def _session() -> "Session":
     """One for the process, since a script may import several frameworks."""
-    from samestep.probes import patch
     from samestep.probes.session import Session
     from samestep.probes.unsupported import refusals
 
@@ -47,6 +48,8 @@ if PLAN_VARIABLE in os.environ:
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
     protect(HOLD.plan, lambda text: _session().note("altered", text))
+    if HOLD.plan.device == "cpu":
+        patch.apply(hide_gpus())
     wrapt.register_post_import_hook(_probe, "torch")
     wrapt.register_post_import_hook(_probe, "tensorflow")
     wrapt.register_post_import_hook(lambda _: _session(), "jax")

@@ -32,6 +32,7 @@ Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"
 AUTOCAST_OFF = "autocast was off, so that rounding cannot hide a fault"
 TORCH_GENERATOR = "torch"
 FIRST_SEED = "first seed"  # the Setting with the seed that a process had before the script chose any
+DEVICE = "device"  # the Setting that names the real GPUs, once the script has asked for one
 EMULATED = "GPUs were emulated on the CPU"
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 from samestep.recording import codec, migrations
 from samestep.recording.events import (
+    DEVICE,
     FORMAT_VERSION,
     Backward,
     EpochEnd,
@@ -17,6 +18,7 @@ from samestep.recording.events import (
     Event,
     Fetch,
     Note,
+    Setting,
     Site,
     Start,
     Update,
@@ -39,6 +41,11 @@ class Process:
         self.events.append(event)
         self._index[type(event), None].append(event)
         self._index[type(event), event.step].append(event)
+
+    @property
+    def machine(self) -> dict[str, str]:
+        """A script may first ask for a GPU long after it has started."""
+        return {**self.start.machine, **{entry.name: entry.value for entry in self.of(Setting) if entry.name == DEVICE}}
 
     def of(self, kind: type[E], step: int | None = None) -> list[E]:
         return self._index.get((kind, step), [])

@@ -72,7 +72,7 @@ def check(evidence: Evidence) -> Iterator[Result]:
     suspect = _unlikely_nan(evidence)
     if suspect and (finding := _finding(suspect[0], RECOMPUTE_NAN.result(evidence))):
         yield finding
-    if evidence.first.start.machine.get("device") == "cpu":
+    if evidence.first.machine.get("device") == "cpu":
         yield Skipped("GPU kernels and NCCL", "no GPU used")
 
 

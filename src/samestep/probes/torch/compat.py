@@ -103,6 +103,22 @@ def has_values(tensor: torch.Tensor) -> bool:
     return not tensor.is_meta and not torch._C._functorch.is_functorch_wrapped_tensor(tensor)
 
 
+def is_wrapper(tensor: torch.Tensor) -> bool:
+    return torch._C._dispatch_keys(tensor).has(torch._C.DispatchKey.Python)
+
+
+def wrapped_tensors(wrapper: torch.Tensor) -> list[torch.Tensor]:
+    """Those that it names for torch.compile, if it does."""
+    names = wrapper.__tensor_flatten__()[0] if hasattr(wrapper, "__tensor_flatten__") else []
+    return [getattr(wrapper, name) for name in names]
+
+
+def holds_its_values(tensor: torch.Tensor) -> bool:
+    """False for other layouts too, and where the storage was freed, as FSDP does between steps."""
+    is_plain = tensor.layout == torch.strided and not (tensor.is_nested or tensor.is_quantized)
+    return is_plain and has_values(tensor) and tensor.untyped_storage().nbytes() > 0
+
+
 def storage_key(tensor: torch.Tensor) -> Any:
     """The same for all views of one tensor's memory, and never reused while it is held."""
     tensor = local(tensor)

@@ -59,8 +59,7 @@ IMPORTED_LATER = (compat.COMPILER,)  # by torch, once a script trains. A run tha
 
 def install(session: Session) -> None:
     def machine() -> dict[str, str]:
-        device = "cpu" if devices.virtual else f"{devices.num_real} x cuda {torch.version.cuda or torch.version.hip}"
-        return {"framework": f"torch {torch.__version__}", "device": device}
+        return {"framework": f"torch {torch.__version__}", "device": devices.description}
 
     session.describe_machine = machine
     devices = Devices(session)

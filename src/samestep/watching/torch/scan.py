@@ -8,15 +8,25 @@ import xxhash
 
 from samestep.probes.torch import compat
 from samestep.watching.measure import ROW, Scan
+from samestep.watching.torch.device_reads import read_on_device
 
 HALF_PIECE = 1 << 18  # half-precision values are widened this many at a time
+NOTHING = torch.empty(0, device="cpu")
 
 
 def dense(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory in a form that can be read from end to end. Only strided and sparse tensors are copied."""
+    """The same memory in a form that can be read from end to end. Only strided, sparse and wrapped tensors are copied.
+
+    What cannot be read so is left out, since a wrong address on a GPU ends the job.
+    """
     tensor = compat.local(tensor)
+    if compat.is_wrapper(tensor):  # such as quantised state, which has no memory of its own
+        parts = [dense(part).detach().view(-1).view(torch.uint8) for part in compat.wrapped_tensors(tensor)]
+        return torch.cat([part for part in parts if part.device == parts[0].device]) if parts else NOTHING
     if tensor.is_sparse:
-        return tensor.detach().coalesce().values()
+        return dense(tensor.detach().coalesce().values())
+    if not compat.holds_its_values(tensor):
+        return NOTHING
     if tensor.is_contiguous():
         return tensor
     return tensor.detach().permute(sorted(range(tensor.dim()), key=lambda axis: -tensor.stride(axis))).contiguous()
@@ -26,12 +36,12 @@ def scan(tensors: list[torch.Tensor], with_figures: bool = True) -> Scan:
     """`with_figures=False` lets the CPU skip all but the hash. A GPU gets the rest for nothing."""
     tensors = [dense(tensor) for tensor in tensors]
     rows = np.zeros(len(tensors), ROW)
-    on_gpu: dict[int, list[int]] = {}
+    on_gpu: dict[tuple[int, bool], list[int]] = {}
     for index, tensor in enumerate(tensors):
         if tensor.is_cpu:
             rows[index] = _on_cpu(tensor, with_figures)
         else:
-            on_gpu.setdefault(tensor.get_device(), []).append(index)
+            on_gpu.setdefault((tensor.get_device(), tensor.dtype == torch.float64), []).append(index)
     launched = [(indices, _on_gpu([tensors[index] for index in indices])) for indices in on_gpu.values()]
 
     def result() -> np.ndarray:
@@ -52,10 +62,8 @@ def unpack(result: torch.Tensor) -> np.ndarray:
 
 
 def _on_gpu(tensors: list[torch.Tensor]) -> tuple[torch.cuda.Event, torch.Tensor]:
-    from samestep.watching.torch.kernel import launch  # Triton comes only with GPU builds of torch
-
     with torch.cuda.device(tensors[0].device):
-        host = launch(tensors).to("cpu", non_blocking=True)
+        host = read_on_device(tensors).to("cpu", non_blocking=True)
         done = torch.cuda.Event(blocking=True)
         done.record()
     return done, host

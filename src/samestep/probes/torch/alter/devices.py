@@ -10,7 +10,7 @@ import torch
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import called_by
-from samestep.recording.events import EMULATED
+from samestep.recording.events import DEVICE, EMULATED
 
 FACTORIES = (
     "arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like "
@@ -39,7 +39,15 @@ class Devices:
 
     @cached_property
     def num_real(self) -> int:
-        return self._real_count() if torch.version.cuda or torch.version.hip else 0
+        can_use_gpus = (torch.version.cuda or torch.version.hip) and self._session.plan.device != "cpu"
+        return self._real_count() if can_use_gpus else 0
+
+    @property
+    def description(self) -> str:
+        """What the script has really used so far."""
+        if self.virtual or not self.in_use:
+            return "cpu"
+        return f"{self.num_real} x cuda {torch.version.cuda or torch.version.hip}"
 
     @property
     def virtual(self) -> bool:
@@ -51,7 +59,9 @@ class Devices:
         return not self.virtual and (self.num_real < self._session.num_devices or self._session.num_nodes > 1)
 
     def used(self) -> None:
-        self.in_use = True
+        is_first, self.in_use = not self.in_use, True
+        if is_first and not self.virtual:
+            self._session.state(DEVICE, self.description)
         if self.virtual:
             self._session.note("altered", EMULATED)
         elif self._are_shared:
@@ -101,7 +111,7 @@ class Devices:
 
     def _count(self, original: Original) -> int:
         if called_by_torch():
-            return original()
+            return 0 if self.virtual else original()
         if count := self._session.changes.visible_devices:
             self._session.note("altered", f"the 1-rank run saw {count} GPUs, since the script does not start with one")
         return count or self._session.num_devices // self._session.num_nodes
