@@ -43,6 +43,9 @@ def test_device_cpu_holds_whatever_the_script_sets(first_in_each_process):
         import sitecustomize
         assert (sitecustomize.count(), os.environ["CUDA_VISIBLE_DEVICES"]) == (0, "0,1")
         X = X.cuda()
+        import subprocess
+        in_child = "import os; assert os.environ['CUDA_VISIBLE_DEVICES'] == '0,1'"
+        subprocess.run([sys.executable, "-c", in_child], check=True)
     """
     Path("train.py").write_text("import os\nos.environ['CUDA_VISIBLE_DEVICES'] = '0,1'\n" + script(before=before))
     report = samestep.check("train.py", steps=2, device="cpu")

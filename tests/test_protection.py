@@ -85,6 +85,15 @@ def test_folders_are_renamed_and_large_files_replaced_and_extended(protected):
     """)
 
 
+def test_a_dataset_can_still_be_walked_after_a_write_beside_it(protected):
+    Path("../data/cats").mkdir(parents=True)
+    Path("../data/cats/1.png").touch()
+    protected("""
+        open("../data/index", "w").close()
+        assert [path.name for path in pathlib.Path("../data").rglob("*.png")] == ["1.png"]
+    """)
+
+
 def test_a_cache_is_locked_and_filled(protected, monkeypatch, workspace):
     for name in ("hub", "named"):
         (workspace.parent / name).mkdir()
@@ -92,7 +101,7 @@ def test_a_cache_is_locked_and_filled(protected, monkeypatch, workspace):
     monkeypatch.setenv("HF_HOME", str(workspace.parent / "hub"))
     protected(f"""
         from filelock import FileLock
-        hub = pathlib.Path(os.environ["HF_HOME"])
+        hub = pathlib.Path(os.environ["HF_HOME"]).resolve()
         with FileLock(hub / "old.lock"), FileLock("{workspace.parent}/named/old.lock"):
             (hub / "new").write_text((hub / "old").read_text())
         assert (hub / "new").read_text() == "old"

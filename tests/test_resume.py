@@ -60,6 +60,16 @@ def test_it_resumes_alike_in_a_copy_of_the_folder(check, monkeypatch):
     assert Path("last.pt").read_bytes() == b"an old checkpoint"
 
 
+def test_it_resumes_in_a_copy_from_a_folder_that_is_linked(check, monkeypatch):
+    monkeypatch.setenv("SAMESTEP_NO_OVERLAY", "1")
+    Path("../scratch").mkdir()
+    Path("../scratch/log").touch()
+    Path("out").symlink_to(Path("../scratch").resolve())
+    text, resume = (words.replace("last.pt", "out/last.pt") for words in (resumable(), RESUME))
+    assert_sound(check(text, resume=resume), "a restart")
+    assert os.listdir("out") == ["log"]
+
+
 @pytest.mark.parametrize("kind", ["weights", "optimizer", "schedule", "generators"])
 def test_what_only_rank_0_restores_is_named_with_its_ranks(check, kind):
     report = check(resumable(**{kind: f"if rank == 0: {LOADS[kind]}"}), resume=RESUME)

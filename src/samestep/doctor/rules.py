@@ -65,7 +65,7 @@ def _ops(visit: Visit) -> Iterator[Result]:
 def _quirks(visit: Visit) -> Iterator[Finding]:
     by_op = {done.trial.name: done.quirks for done in visit.done("op") if done.quirks}
     for name, quirks in by_op.items():
-        message = f"{name} has a quirk of the framework's own, which says nothing about this machine"
+        message = f"{name} has what looks like a quirk of the framework's own"
         yield Finding(OP_MISMATCH.name, message, "note", subjects=(name,), notes=tuple(quirks[:MAX_PROBLEMS]))
 
 

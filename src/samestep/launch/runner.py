@@ -228,8 +228,7 @@ def _prepare_copy(cwd: Path, folder: Path, shared: Path, variables: dict[str, st
     workcopy.link_neighbours(cwd, copy)
     (view / files.USERS_SHARED_MEMORY).write_text(json.dumps([path.name for path in files.SHARED_MEMORY.glob("*")]))
     (view / files.OWN_SHARED_MEMORY).mkdir()
-    places = {name: mirror.place_of(real) for name, real in caches.by_variable().items()}
-    variables.update({name: str(place) for name, place in places.items() if os.path.exists(place.parent)})
+    variables.update(caches.in_mirror(mirror))
     temporary = shared / "tmp"  # short, because socket paths are made in it
     _remove(temporary)
     temporary.mkdir()

@@ -29,9 +29,8 @@ def problem(recording: Recording, keeper_pid: int, command_is_python: bool) -> s
 
 def _works_alone(mark: Path, keeper_pid: int) -> bool:
     """Whether it is the command itself, and has started no other process."""
-    _, pid, began = mark.name.split(".", 2)
-    with suppress(psutil.NoSuchProcess):
-        process = psutil.Process(int(pid))
-        had_time = time.time() - float(began) > LAUNCHER_SECONDS
+    with suppress(psutil.NoSuchProcess, FileNotFoundError):
+        process = psutil.Process(int(mark.suffix[1:]))
+        had_time = time.time() - mark.lstat().st_mtime > LAUNCHER_SECONDS
         return had_time and process.ppid() == keeper_pid and not process.children()
     return False

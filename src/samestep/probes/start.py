@@ -5,6 +5,7 @@ import importlib
 import io
 import os
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING
 
@@ -44,12 +45,14 @@ def _probe(framework: ModuleType) -> None:
 
 if PLAN_VARIABLE in os.environ:
     HOLD = Hold(Plan.load(os.environ[PLAN_VARIABLE]))
+    # This process may have begun as a Python without samestep, and have replaced itself.
+    Path(HOLD.plan.folder, f"unobserved.{os.getpid()}").unlink(missing_ok=True)
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
     protect(HOLD.plan, lambda text: _session().note("altered", text))
     if HOLD.plan.device == "cpu":
-        patch.apply(hide_gpus())
+        hide_gpus()
     wrapt.register_post_import_hook(_probe, "torch")
     wrapt.register_post_import_hook(_probe, "tensorflow")
     wrapt.register_post_import_hook(lambda _: _session(), "jax")

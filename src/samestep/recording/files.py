@@ -75,4 +75,7 @@ def restore(source: Path, root: Path) -> None:
 
 def _copy(path: Path, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copy2(path, target, follow_symlinks=False)
+    if path.is_symlink():
+        target.symlink_to(path.readlink())  # with no times, since setting them would pass for a write through it
+    else:
+        shutil.copy2(path, target)

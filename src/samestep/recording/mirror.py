@@ -7,12 +7,19 @@ import ctypes
 import fcntl
 import os
 import shutil
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 
 KERNELS_OWN = ("/dev/", "/proc/", "/sys/")
+MAX_ENTRIES = 20_000  # below a folder that is taken over, which may hold a dataset
 MAX_LINKS = 40  # as in Linux, so that a loop of links ends
 AT_FDCWD, RENAME_EXCHANGE = -100, 2
+
+
+class _TooLarge(Exception):
+    pass
 
 
 @dataclass(frozen=True)
@@ -22,16 +29,21 @@ class Mirror:
     def place_of(self, real: Path) -> Path:
         return self.root / real.relative_to(real.anchor)
 
-    def make_own(self, path: Path, keep_content: bool = True) -> None:
-        """After this, a write to `path` stays in the mirror, if the path begins there."""
+    def make_own(self, path: Path, keep_content: bool = True, may_be_walked: bool = True) -> None:
+        """After this, a write to `path` stays in the mirror, if the path begins there and no folder on it is huge.
+
+        os.walk enters no link, so a folder that `may_be_walked` is taken over with all the folders below it.
+        """
         if self._first_link_out(path) is None:
             return
         lock = os.open(self.root, os.O_RDONLY)
         try:
             fcntl.flock(lock, fcntl.LOCK_EX)  # the ranks may all come at once
-            while link := self._first_link_out(path):
-                self._take_over(link, keep_content)
+            with suppress(_TooLarge):
+                while link := self._first_link_out(path):
+                    self._take_over(link, keep_content, may_be_walked)
         finally:
+            fcntl.flock(lock, fcntl.LOCK_UN)  # a worker that was forked meanwhile has the descriptor too
             os.close(lock)
 
     def _first_link_out(self, path: Path) -> Path | None:
@@ -51,21 +63,32 @@ class Mirror:
         is_outside = target.is_absolute() and not target.is_relative_to(self.root)
         return is_outside and not f"{target}/".startswith(KERNELS_OWN) and (target.is_dir() or target.is_file())
 
-    def _take_over(self, link: Path, keep_content: bool) -> None:
+    def _take_over(self, link: Path, keep_content: bool, may_be_walked: bool) -> None:
         real = link.readlink()
         own = link.with_name(f".samestep-{os.getpid()}")  # beside it, since Landlock 1 moves nothing between folders
         if real.is_symlink() and self.place_of(real.resolve()).exists():
-            own.symlink_to(self.place_of(real.resolve()))  # the user's own link, which stays one
+            # The user's own link stays one. It is relative, since a resumed run has another mirror.
+            own.symlink_to(os.path.relpath(self.place_of(real.resolve()), link.parent))
         elif real.is_dir():
-            children = list(real.iterdir())
-            own.mkdir()
-            for child in children:
-                (own / child.name).symlink_to(child)
+            _link_contents(real, own, may_be_walked)
         elif keep_content:
             shutil.copy2(real, own)
         else:
             own.touch()
         _put_in_place(own, link)
+
+
+def _link_contents(real: Path, own: Path, with_folders: bool) -> None:
+    entries = list(islice(real.rglob("*"), MAX_ENTRIES + 1) if with_folders else real.iterdir())
+    if with_folders and len(entries) > MAX_ENTRIES:
+        raise _TooLarge
+    own.mkdir()
+    for entry in sorted(entries):
+        place = own / entry.relative_to(real)
+        if with_folders and os.path.isdir(entry) and not entry.is_symlink():
+            place.mkdir()
+        else:
+            place.symlink_to(entry)
 
 
 def _put_in_place(own: Path, link: Path) -> None:

@@ -7,6 +7,7 @@ import importlib
 import os
 import sys
 import time
+from contextlib import suppress
 from importlib.machinery import PathFinder
 
 
@@ -27,7 +28,8 @@ class _Unobserved:
 
     def _leave_mark(self, kind: str) -> str:
         folder = os.path.dirname(os.environ["SAMESTEP_PLAN"])
-        os.symlink(f"{sys.executable}\n{self._error}", os.path.join(folder, f"{kind}.{os.getpid()}.{time.time()}"))
+        with suppress(FileExistsError):
+            os.symlink(f"{sys.executable}\n{self._error}", os.path.join(folder, f"{kind}.{os.getpid()}"))
         return folder
 
 

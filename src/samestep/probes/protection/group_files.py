@@ -4,11 +4,11 @@ import os
 import shutil
 from pathlib import Path
 
-from samestep.probes.protection.writes import Change
+from samestep.probes.protection.writes import OF_THE_FOLDER, Change
 
 
 def before_write(path: Path, change: Change) -> None:
-    if change == "entry" or not os.path.isfile(path) or not os.access(path, os.W_OK):
+    if change in OF_THE_FOLDER or not os.path.isfile(path) or not os.access(path, os.W_OK):
         return
     real = path.resolve()
     info = real.stat()
@@ -16,7 +16,7 @@ def before_write(path: Path, change: Change) -> None:
         return
     own = real.with_name(f".samestep-{os.getpid()}")
     own.touch()
-    if change == "content":
+    if change != "replace":
         shutil.copyfile(real, own)
     shutil.copymode(real, own)
     own.replace(real)

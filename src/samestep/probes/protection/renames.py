@@ -37,16 +37,25 @@ def _rename(original: Original, src: Any, dst: Any, **descriptors: int | None) -
 def _move_by_copying(rename: Original, source: Path, target: Path) -> None:
     """The target appears whole, as it would from a rename."""
     copy = target.with_name(f".samestep-{os.getpid()}-{threading.get_ident()}")
-    if source.is_dir() and not source.is_symlink():
-        shutil.copytree(source, copy, symlinks=True)
-    else:
-        shutil.copy2(source, copy, follow_symlinks=False)
+    _copy(source, copy)
     try:
         rename(copy, target)
     except OSError:
         _remove(copy)
         raise
     _remove(source)
+
+
+def _copy(source: Path, copy: Path) -> None:
+    """shutil would set a link's times, which passes for a write through it."""
+    if source.is_symlink():
+        copy.symlink_to(source.readlink())
+    elif source.is_dir():
+        copy.mkdir()
+        for child in source.iterdir():
+            _copy(child, copy / child.name)
+    else:
+        shutil.copy2(source, copy)
 
 
 def _remove(path: Path) -> None:
