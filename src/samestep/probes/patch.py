@@ -6,6 +6,7 @@ import pkgutil
 import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from pathlib import Path
 from types import MethodType, ModuleType
 from typing import Any
 
@@ -21,7 +22,12 @@ class Patch:
     module: str
     name: str
     around: Callable[..., Any]
-    optional: bool = False  # the name exists in some versions only
+    optional: bool = False  # the name exists in some versions only, and nothing is lost without it
+    serves: str = ""  # the checks that need it, if it is a private name that a version may have dropped
+
+    @property
+    def absence(self) -> str:
+        return f"this version of {self.module.partition('.')[0]} has no {self.name}"
 
 
 def returning(value: Any) -> Callable[..., Any]:
@@ -34,14 +40,25 @@ def bind(original: Original, args: tuple[Any, ...], kwargs: dict[str, Any]) -> i
     return inspect.signature(original).bind(*args, **kwargs)
 
 
-def _fail(reason: str) -> None:
-    raise RuntimeError(reason)
+def module_exists(name: str) -> bool:
+    """Of a package that is loaded. Asking the import system would import the packages in between."""
+    package, *below = name.split(".")
+    paths = [Path(folder, *below) for folder in sys.modules[package].__path__]
+    return name in sys.modules or any(path.is_dir() or path.with_suffix(".py").exists() for path in paths)
 
 
-def apply(patches: Iterable[Patch], if_missing: Callable[[str], None] = _fail) -> None:
+def _say_missing(patch: Patch) -> None:
+    print(f"samestep: {patch.absence}, so {patch.serves or 'what needs it'} is not checked", file=sys.stderr)
+
+
+def apply(patches: Iterable[Patch], if_missing: Callable[[Patch], None] = _say_missing) -> None:
+    """It may run inside the user's import, so a name that is missing raises nothing."""
     for patch in patches:
         module = sys.modules.get(patch.module)
-        if module and patch.module != "torch" and getattr(module.__spec__, "_initializing", False):
+        is_expected = patch.serves and not patch.optional and patch.module.partition(".")[0] in sys.modules
+        if is_expected and not module_exists(patch.module):
+            if_missing(patch)
+        elif module and patch.module != "torch" and getattr(module.__spec__, "_initializing", False):
             _when_loaded(module, functools.partial(_replace, patch, if_missing, module))
         else:
             wrapt.register_post_import_hook(functools.partial(_replace, patch, if_missing), patch.module)
@@ -59,14 +76,14 @@ def _when_loaded(module: ModuleType, task: Callable[[], None]) -> None:
     module.__spec__.__class__ = Spec
 
 
-def _replace(patch: Patch, if_missing: Callable[[str], None], module: ModuleType) -> None:
+def _replace(patch: Patch, if_missing: Callable[[Patch], None], module: ModuleType) -> None:
     *path, name = patch.name.split(".")
     try:
         owner = functools.reduce(getattr, path, module)
         original = getattr(owner, name)
     except AttributeError:
         if not patch.optional:
-            if_missing(f"samestep does not support this version of {patch.module.partition('.')[0]}: no {patch.name}")
+            if_missing(patch)
         return
     if isinstance(original, property):
         setattr(owner, name, property(functools.partial(patch.around, original.fget), original.fset))

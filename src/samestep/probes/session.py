@@ -11,11 +11,12 @@ import threading
 import time
 import traceback
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, Literal, NoReturn
 
+from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import OUR_FRAMES, Sites
 from samestep.probes.source import Source
@@ -179,6 +180,12 @@ class Session:
         if text not in self._notes and (even_muted or not self.muted):
             self._notes.add(text)
             self.emit(Note(self.step, kind, text))
+
+    def apply(self, patches: Iterable[Patch]) -> None:
+        patch.apply(patches, self.do_without)
+
+    def do_without(self, missing: Patch) -> None:
+        self.note("unchecked", f"{missing.serves or 'what needs a missing hook'} ({missing.absence})", even_muted=True)
 
     def state(self, name: str, value: object) -> None:
         self.emit(Setting(self.step, name, str(value)))

@@ -3,7 +3,7 @@
 import re
 from types import ModuleType
 
-OLDEST = {"torch": (2, 5)}
+OLDEST = {"torch": (2, 1), "tensorflow": (2, 15)}
 
 
 def too_old(framework: ModuleType) -> str:

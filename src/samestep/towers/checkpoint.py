@@ -1,6 +1,5 @@
 """One file that holds a whole run. It is replaced in a single rename, so a kill never leaves half of one."""
 
-import io
 import os
 from pathlib import Path
 from typing import Any
@@ -8,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from samestep.towers import compat
 from samestep.towers.collectives import from_first_rank
 
 FORMAT_VERSION = 1
@@ -38,8 +38,7 @@ def load(path: Path) -> dict[str, Any]:
     """Rank 0 reads for all, so the machines need no shared disk."""
     data = from_first_rank(path.read_bytes)
     try:
-        with torch.serialization.safe_globals(NUMPY):
-            state = torch.load(io.BytesIO(data), map_location="cpu", weights_only=True)
+        state = compat.load_safely(data, allowed=NUMPY)
     except Exception as error:
         raise ValueError(f"{path} cannot be read as a checkpoint: {error}") from error
     version = state.get("samestep_checkpoint") if isinstance(state, dict) else None

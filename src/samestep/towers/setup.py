@@ -5,7 +5,7 @@ import os
 import torch
 from torch import nn
 
-from samestep.towers import collectives
+from samestep.towers import collectives, compat
 
 
 def check_arguments(
@@ -46,4 +46,4 @@ def fix_the_bits() -> None:
     os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.backends.cudnn.benchmark = False
     torch.use_deterministic_algorithms(True)
-    torch.utils.deterministic.fill_uninitialized_memory = False
+    compat.leave_new_memory_unfilled()

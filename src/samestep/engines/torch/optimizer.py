@@ -45,7 +45,7 @@ def attach(lifecycle: Lifecycle) -> list[Patch]:
     register_optimizer_step_post_hook(lambda *_: lifecycle.end())
     return [
         Patch("torch.optim", "Optimizer.add_param_group", add_group),
-        Patch("torch.amp", "GradScaler.step", scaled_step),
+        Patch(compat.SCALER, "GradScaler.step", scaled_step),
     ]
 
 

@@ -1,11 +1,12 @@
-"""Every private torch name that the observers and `watch` rely on, in one place."""
+"""What this version of torch can do, and the private names that we rely on. Those of collectives are in c10d.py."""
 
+import inspect
 import sys
 import threading
 from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any
 
 import torch
@@ -13,32 +14,34 @@ import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from samestep.probes.patch import Original, Patch
+from samestep.probes.patch import Original, Patch, module_exists
+
+# What this version can do.
+HAS_ACCELERATOR = hasattr(torch, "accelerator")
+HAS_FSDP2 = HAS_ACCELERATOR or module_exists("torch.distributed._composable.fsdp")
+SCALES_ON_CPU = hasattr(torch.amp, "GradScaler")
+FUSES_ON_CPU = hasattr(torch, "_fused_adagrad_")  # it came with the CPU's kernels for all fused optimizers
+UNBOXES_GROUPS = hasattr(dist.ProcessGroup, "unbox")
+BOXES_WORK = hasattr(dist.Work, "unbox") and hasattr(dist.Work, "boxed")
+TELLS_REDUCTION = hasattr(torch.classes.c10d.ReduceOp(), "op")
+TELLS_IF_AWAITED = any(entry.name == "async_op" for entry in torch.ops.c10d.allreduce_.default._schema.arguments)
+REDISPATCHES = "with_keyset" in inspect.signature(torch.library.Library.impl).parameters
 
 # Places to patch, as (module, name).
-# FSDP2 became public in the release that brought torch.accelerator. Looking for it would import it.
-FSDP2 = "torch.distributed.fsdp._fully_shard" if hasattr(torch, "accelerator") else "torch.distributed._composable.fsdp"
+# FSDP2 became public in the release that brought torch.accelerator.
+FSDP2 = "torch.distributed.fsdp._fully_shard" if HAS_ACCELERATOR else "torch.distributed._composable.fsdp"
 FSDP_UNSHARD = f"{FSDP2}._fsdp_param", "FSDPParam.to_unsharded"
 FSDP_PRECISION = f"{FSDP2}._fsdp_api", "MixedPrecisionPolicy.__init__"
+SCALER = "torch.amp" if SCALES_ON_CPU else "torch.cuda.amp"  # the module of GradScaler
 MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
-DATA_ATTRIBUTE = torch._C.TensorBase.data  # a function mode sees `tensor.data = ...` as a method of this
+DATA_ATTRIBUTE = torch.Tensor.data  # a function mode sees `tensor.data = ...` as a method of this
 
 without_function_modes = torch._C.DisableTorchFunction
 
 COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as torch itself
 
-REDUCTIONS = ("sum", "avg", "product", "min", "max")  # by their numbers in ReduceOp
-REDUCING_METHODS = (
-    "allreduce allreduce_coalesced reduce reduce_scatter _reduce_scatter_base reduce_scatter_tensor_coalesced".split()
-)
-FUNCTIONAL_COLLECTIVES = "torch.distributed._functional_collectives"
-REDUCING_FUNCTIONS = (
-    "all_reduce all_reduce_coalesced reduce_scatter_tensor reduce_scatter_tensor_autograd "
-    "reduce_scatter_tensor_coalesced"
-).split()
-_under_way = threading.local()  # `reduction` is the number of the one that this thread has asked for
 _packing_seen = threading.Event()  # the script has saved tensors through hooks, as activation checkpointing does
 
 
@@ -55,9 +58,33 @@ def unobserved() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def seen_by_modes() -> Iterator[None]:
+    """Undoes `unobserved` for dispatch modes."""
+    key = torch._C.DispatchKey.Python
+    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
+    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    try:
+        yield
+    finally:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)
+
+
 def is_observed() -> bool:
     """False inside `unobserved`."""
     return not torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.Python)
+
+
+def is_compiling() -> bool:
+    return torch.compiler.is_compiling() if hasattr(torch.compiler, "is_compiling") else torch._utils.is_compiling()
+
+
+def unfused_attention() -> AbstractContextManager[Any]:
+    if module_exists("torch.nn.attention"):
+        from torch.nn.attention import SDPBackend, sdpa_kernel
+
+        return sdpa_kernel(SDPBackend.MATH)
+    return torch.backends.cuda.sdp_kernel(enable_flash=False, enable_math=True, enable_mem_efficient=False)
 
 
 def leave_modes() -> None:
@@ -193,39 +220,11 @@ def running_node() -> tuple[int, str] | None:
     return None if node is None else (node._sequence_nr(), node.name())
 
 
-def describe_group(boxed: Any) -> tuple[str, tuple[int, ...]]:
-    group = dist.ProcessGroup.unbox(boxed)
-    return group.group_name, tuple(dist.get_process_group_ranks(group))
-
-
-def reduction_name(boxed: Any) -> str:
-    number = boxed.op() if hasattr(boxed, "op") else getattr(_under_way, "reduction", 0)
-    return REDUCTIONS[number] if number < len(REDUCTIONS) else "other"
-
-
 def for_what_is_missing() -> list[Patch]:
     """Learns in another way what an older torch does not tell."""
-    patches = []
-    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
-        patches.append(Patch("torch.autograd.graph", "saved_tensors_hooks.__enter__", _note_packing))
-    if not hasattr(torch.classes.c10d.ReduceOp(), "op"):
-        patches += [Patch("torch.distributed", f"ProcessGroup.{name}", _reduce) for name in REDUCING_METHODS]
-        patches += [Patch(FUNCTIONAL_COLLECTIVES, name, _reduce, optional=True) for name in REDUCING_FUNCTIONS]
-    return patches
-
-
-def _reduce(original: Original, *args: Any, **kwargs: Any) -> Any:
-    """A collective that native code starts, as DDP does, comes by no such call, and is a sum."""
-    given = (getattr(value, "reduceOp", value) for value in (*args, *kwargs.values()))
-    named = (getattr(dist.ReduceOp, value.upper(), None) if isinstance(value, str) else value for value in given)
-    kinds = (dist.ReduceOp, dist.ReduceOp.RedOpType)
-    chosen = next((value for value in named if isinstance(value, kinds)), dist.ReduceOp.SUM)
-    outer = getattr(_under_way, "reduction", 0)
-    _under_way.reduction = int(getattr(chosen, "op", chosen))
-    try:
-        return original(*args, **kwargs)
-    finally:
-        _under_way.reduction = outer
+    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        return []
+    return [Patch("torch.autograd.graph", "saved_tensors_hooks.__enter__", _note_packing)]
 
 
 def _note_packing(original: Original, hooks: Any) -> Any:
@@ -256,72 +255,6 @@ def loss_scale(scaler: Any) -> float:
 def unsharded_parameter(fsdp_parameter: Any) -> torch.Tensor:
     """The whole parameter that autograd sees, where the optimizer holds a sharded one."""
     return fsdp_parameter._unsharded_param
-
-
-def work_of(result: Any) -> Any:
-    """The handle on a collective that returned `result`, if it has one."""
-    boxed = result[-1] if isinstance(result, tuple) else result
-    return None if boxed is None else dist.Work.unbox(boxed)
-
-
-def before_method_of_work(name: str, react: Callable[[Any], None]) -> None:
-    """Tells `react` of each handle that this method is called on."""
-    real = getattr(dist.Work, name)
-
-    def method(work: Any, *args: Any, **kwargs: Any) -> Any:
-        react(work)
-        return real(work, *args, **kwargs)
-
-    setattr(dist.Work, name, method)
-
-
-def finished_work(result: list[torch.Tensor]) -> Any:
-    """A handle for a collective's op to return, whose future holds `result`."""
-    future: Any = torch.futures.Future()
-    future.set_result(result)
-    return torch._C._distributed_c10d._create_work_from_future(future).boxed()
-
-
-def on_reduction_chosen(take: Callable[[Any], None]) -> None:
-    """Tells `take` the factor of each PREMUL_SUM, or None for another reduction. An op's own arguments lack it."""
-    c10d = torch._C._distributed_c10d
-
-    def watched(real: property) -> property:
-        def choose(options: Any, reduction: Any) -> None:
-            real.__set__(options, reduction)
-            take(real.__get__(options).__getstate__()[1])
-
-        return property(real.fget, choose)
-
-    for options in (c10d.AllreduceOptions, c10d.AllreduceCoalescedOptions, c10d.ReduceScatterOptions):
-        options.reduceOp = watched(options.reduceOp)
-
-
-def intercept_collectives(wanted: Callable[[str], bool], run: Callable[..., Any]) -> Any:
-    """Puts `run` in front of the backends' kernels, until the library that this returns is dropped.
-
-    Its last argument makes the call, with other positional arguments if it is given any.
-    """
-    library, key = torch.library.Library("c10d", "IMPL"), torch._C.DispatchKey.BackendSelect
-
-    def kernel(op: Any) -> Callable[..., Any]:
-        return lambda keys, *args, **kwargs: run(
-            op, args, kwargs, lambda *other: op.redispatch(keys.remove(key), *(other or args), **kwargs)
-        )
-
-    for namespace, _, name in (entry.partition("::") for entry in torch._C._dispatch_get_all_op_names()):
-        if namespace == "c10d" and wanted(name):
-            library.impl(name, kernel(getattr(torch.ops.c10d, name).default), "BackendSelect", with_keyset=True)
-    return library
-
-
-def second_connection_to_store() -> Any:
-    """A TCP store's client serves one call at a time, and the script's may be waiting."""
-    store = dist.distributed_c10d._get_default_store()
-    if hasattr(store, "clone"):
-        return store.clone()
-    inner = getattr(store, "_underlying_non_prefix_store", store)
-    return dist.TCPStore(inner.host, inner.port, wait_for_workers=False) if isinstance(inner, dist.TCPStore) else store
 
 
 def at_end_of_backward(task: Callable[[], None]) -> None:

@@ -6,12 +6,11 @@ from functools import partial
 import torch
 
 from samestep.engines.lifecycle import LiveEngines, attach_engines
-from samestep.probes import patch
 from samestep.probes.chance import Generators
 from samestep.probes.pacing import Pacer, Pass
 from samestep.probes.reports import Reports
 from samestep.probes.session import Session
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
 from samestep.probes.torch.alter.devices import Devices, generator_class
@@ -67,11 +66,11 @@ def install(session: Session) -> None:
         session.refuse("--device cuda was given, but torch finds no GPU")
     _adapt(session, devices)
     if session.plan.crash_control:
-        patch.apply(attach_engines("torch", StepCounter(session), naming=lambda engine: {}))
+        session.apply(attach_engines("torch", StepCounter(session), naming=lambda engine: {}))
     elif session.plan.restart:
         models = Models(session)
         restart = Restart(session, models)
-        patch.apply([*models.patches(), *restart.patches(), *attach_engines("torch", restart, models.weights_of)])
+        session.apply([*models.patches(), *restart.patches(), *attach_engines("torch", restart, models.weights_of)])
     else:
         _observe(session, devices)
 
@@ -79,21 +78,21 @@ def install(session: Session) -> None:
 def _adapt(session: Session, devices: Devices) -> None:
     """Lets the script run on this machine."""
     plan = session.plan
-    patch.apply(compat.for_what_is_missing())
-    patch.apply(Distributed(session, devices).patches())
-    patch.apply(libraries(session))
+    session.apply([*compat.for_what_is_missing(), *c10d.for_what_is_missing()])
+    session.apply(Distributed(session, devices).patches())
+    session.apply(libraries(session))
     if plan.crash_control == "plain":
         return
-    patch.apply(devices.patches())
+    session.apply(devices.patches())
     torch.Generator = generator_class(devices)
     if devices.virtual:
-        patch.apply(virtual_gpus(session, devices))
-    patch.apply(DataParallel(session, devices).patches())
-    patch.apply(precision(session, on_gpu=not devices.virtual))
+        session.apply(virtual_gpus(session, devices))
+    session.apply(DataParallel(session, devices).patches())
+    session.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:
-        patch.apply(in_float32(session))
+        session.apply(in_float32(session))
     if session.replaying:
-        patch.apply(differentiable_gather(session))
+        session.apply(differentiable_gather(session))
 
 
 def _observe(session: Session, devices: Devices) -> None:
@@ -150,7 +149,7 @@ def _observe(session: Session, devices: Devices) -> None:
         before_backward.append(replay.before_backward)
     if session.is_reference:
         widener = Widener(session, models)
-        patch.apply(widener.patches())
+        session.apply(widener.patches())
         after_fetch.append(widener.at_fetch)
         after_creation.append(widener.at_optimizer)
         on_entering.append(partial(match_names, session, models, states, engines))
@@ -180,10 +179,10 @@ def _observe(session: Session, devices: Devices) -> None:
     )
 
     for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws, by_hand):
-        patch.apply(probe.patches())
-    patch.apply([*reports.patches(), *Saves(session, pacer, lineage, states, by_hand.finish).patches()])
-    patch.apply(attach_engines("torch", steps, models.weights_of))
-    patch.apply(landmarks(session, states))
-    patch.apply(lightning_epochs(pacer))
+        session.apply(probe.patches())
+    session.apply([*reports.patches(), *Saves(session, pacer, lineage, states, by_hand.finish).patches()])
+    session.apply(attach_engines("torch", steps, models.weights_of))
+    session.apply(landmarks(session, states))
+    session.apply(lightning_epochs(pacer))
     calls.__enter__()
     Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand).__enter__()

@@ -25,14 +25,13 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
         if values.layout != torch.strided:
             values = values.to_dense()
         values = values.resolve_conj().resolve_neg().to("cpu").contiguous()
-        return (values.view(torch.uint16) if values.dtype == torch.bfloat16 else values).numpy()
+        return values.view(torch.int16).numpy().view(np.uint16) if values.dtype == torch.bfloat16 else values.numpy()
 
 
 def from_array(array: np.ndarray, like: torch.Tensor) -> torch.Tensor:
     with compat.unobserved():
-        tensor = torch.from_numpy(array)
-        if like.dtype == torch.bfloat16 and array.dtype == np.uint16:
-            tensor = tensor.view(torch.bfloat16)
+        is_bits = like.dtype == torch.bfloat16 and array.dtype == np.uint16
+        tensor = torch.from_numpy(array.view(np.int16)).view(torch.bfloat16) if is_bits else torch.from_numpy(array)
         return tensor.to(like.device, like.dtype)
 
 

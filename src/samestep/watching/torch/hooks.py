@@ -18,7 +18,7 @@ from samestep.engines.torch.optimizer import existing
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.tensors import tensors_in
 from samestep.watching.cadence import Cadence
 from samestep.watching.guard import Guard
@@ -57,9 +57,10 @@ class Hooks(Listener):
         patch.apply(
             [
                 *compat.for_what_is_missing(),
+                *c10d.for_what_is_missing(),
                 Patch("torch.autograd", "backward", self._backward),
                 Patch("torch.nn.parallel", "DistributedDataParallel.forward", self._forward),
-                Patch("torch.amp", "GradScaler.scale", self._scale),
+                Patch(compat.SCALER, "GradScaler.scale", self._scale),
                 Patch("torch.distributed", "init_process_group", self._join),
                 Patch("torch.distributed", "destroy_process_group", self._leave),
                 Patch("multiprocessing.process", "BaseProcess.run", self._child),
@@ -102,7 +103,7 @@ class Hooks(Listener):
 
     def _forward(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
         measure = self._measure
-        if not torch.compiler.is_compiling() and measure.checked and not measure.inputs and torch.is_grad_enabled():
+        if not compat.is_compiling() and measure.checked and not measure.inputs and torch.is_grad_enabled():
             self._guarded(self._scan_inputs, (args, kwargs))
         return original(model, *args, **kwargs)
 

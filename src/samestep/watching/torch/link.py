@@ -14,7 +14,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d
 from samestep.watching import messages
 from samestep.watching.judge import STOPPED, Judge
 from samestep.watching.measure import Measure
@@ -39,7 +39,7 @@ class Link:
         self.world_size: int = dist.get_world_size() if together else 1
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         self._store = (
-            dist.PrefixStore(f"samestep/{attempt}/{next(_GENERATIONS)}", compat.second_connection_to_store())
+            dist.PrefixStore(f"samestep/{attempt}/{next(_GENERATIONS)}", c10d.second_connection_to_store())
             if together
             else dist.HashStore()
         )
@@ -85,22 +85,21 @@ class Link:
             while not self._beat() and not self._abandoned:
                 if self._leaving.wait(BEAT_SECONDS):
                     time.sleep(LAST_BEAT_SECONDS)
-        except dist.DistError:
-            pass  # the store has gone with rank 0 or the launcher, so the job is over
         except Exception as error:
-            print(f"samestep: no longer watching, after an error of its own: {error!r}", file=sys.stderr)
+            if not c10d.is_lost_connection(error):  # or rank 0 or the launcher has gone, and the job is over
+                print(f"samestep: no longer watching, after an error of its own: {error!r}", file=sys.stderr)
 
     def _beat(self) -> bool:
         """One round of talk. Returns whether it was the last."""
         store = self._store
         leaving = self._leaving.is_set()
-        orders: Orders = messages.decode(store.get("orders")) if store.check(["orders"]) else Orders()
+        orders: Orders = messages.decode(store.get("orders")) if c10d.has_key(store, "orders") else Orders()
         if orders.stop:
             sys.stderr.flush()
             os._exit(STOPPED)
         if orders.done:
             return True
-        if not store.check([f"{self.rank}/{self._num_sent - MAX_UNREAD}"]):
+        if not c10d.has_key(store, f"{self.rank}/{self._num_sent - MAX_UNREAD}"):
             store.set(f"{self.rank}/{self._num_sent}", messages.encode(self._status(orders, leaving)))
             self._num_sent += 1
         if self._judge:
@@ -110,7 +109,7 @@ class Link:
     def _consult(self, judge: Judge, standing: Orders) -> None:
         store = self._store
         for rank in range(self.world_size):
-            while store.check([key := f"{rank}/{self._num_read[rank]}"]):
+            while c10d.has_key(store, key := f"{rank}/{self._num_read[rank]}"):
                 judge.receive(rank, messages.decode(store.get(key)))
                 store.delete_key(key)
                 self._num_read[rank] += 1

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from samestep.probes.sites import Sites
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.observe.collectives import kind_of, sent_tensors
 from samestep.probes.torch.tensors import dtype_name
 from samestep.recording.events import Collective
@@ -47,7 +47,7 @@ class Traffic:
         self._work: Any = None
 
     def install(self) -> None:
-        self._library = compat.intercept_collectives(lambda name: kind_of(name) is not None, self._run)
+        self._library = c10d.intercept_collectives(lambda name: kind_of(name) is not None, self._run)
 
     @property
     def waiting(self) -> bool:
@@ -61,7 +61,7 @@ class Traffic:
             result = call()
         finally:
             self._inside = False
-        self._work = work = self._guarded(compat.work_of, result)
+        self._work = work = self._guarded(c10d.work_of, result)
         if verify and self.in_backward:
             self._unsettled.append(lambda: verify(work))
         elif verify:
@@ -82,14 +82,15 @@ class Traffic:
             return None
         self._look_for_nan(sent[0])
         everyone = len(call.members) == torch.distributed.get_world_size()
-        awaited = self.in_backward or not arguments.get("async_op", True)
-        reduction = compat.reduction_name(arguments["reduce_op"])
-        if self._measure().checked and everyone and awaited and reduction in ("sum", "avg"):
+        awaited = self.in_backward or c10d.is_awaited(arguments)
+        reduction = c10d.reduction_name(arguments["reduce_op"])
+        is_sum = reduction in ("sum", "avg") and c10d.knows_reduction(beneath="samestep.watching")
+        if self._measure().checked and everyone and awaited and is_sum:
             return self._verifier(call, sent[0], reduction)
         return None
 
     def _note(self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor]) -> Collective:
-        group, members = compat.describe_group(arguments["process_group"])
+        group, members = c10d.describe_group(arguments["process_group"])
         number = self._numbers[group] = self._numbers.get(group, -1) + 1
         size = sum(tensor.numel() for tensor in sent)
         dtype = dtype_name(sent[0]) if sent else ""

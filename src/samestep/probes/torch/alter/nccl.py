@@ -7,7 +7,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 
 Call = Callable[..., Any]
 GLOO_LACKS = (torch.int16, torch.float8_e4m3fn, torch.float8_e5m2)
@@ -16,8 +16,8 @@ _thread = threading.local()  # holds the factor of the latest reduction that thi
 
 def stand_in_for_nccl() -> Any:
     """It holds until the object that this returns is dropped."""
-    compat.on_reduction_chosen(lambda factor: setattr(_thread, "factor", factor))
-    return compat.intercept_collectives(HANDLERS.__contains__, _run)
+    c10d.on_reduction_chosen(lambda factor: setattr(_thread, "factor", factor))
+    return c10d.intercept_collectives(HANDLERS.__contains__, _run)
 
 
 def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> Any:
@@ -25,12 +25,12 @@ def _run(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Call) -> 
         outputs = HANDLERS[compat.op_name(op)](call, *args)
     if outputs is None:
         return call()
-    work = compat.finished_work(outputs)
+    work = c10d.finished_work(outputs)
     return (args[0], work) if compat.returns_tensors(op) else work
 
 
 def _finish(result: Any) -> None:
-    if (work := compat.work_of(result)) is not None:
+    if (work := c10d.work_of(result)) is not None:
         work.wait()
 
 
@@ -46,12 +46,12 @@ def _movable(tensor: torch.Tensor) -> torch.Tensor:
 
 def _needs_a_sum(reduction: Any) -> bool:
     """gloo averages no integers, and an older one nothing at all."""
-    return compat.reduction_name(reduction) in ("other", "avg")
+    return c10d.reduction_name(reduction) in ("other", "avg")
 
 
 def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that returns a new tensor with the reduction over all ranks."""
-    members, name = dist.ProcessGroup.unbox(group), compat.reduction_name(reduction)
+    members, name = c10d.group_of(group), c10d.reduction_name(reduction)
     chosen = "sum" if _needs_a_sum(reduction) else name
     factor = getattr(_thread, "factor", None)
     if name == "other" and factor is None:
@@ -70,7 +70,7 @@ def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tenso
 
 
 def _all_reduce(call: Call, tensors: list[torch.Tensor], group: Any, reduction: Any, *rest: Any) -> Any:
-    is_bitwise = compat.reduction_name(reduction) == "other" and getattr(_thread, "factor", None) is None
+    is_bitwise = c10d.reduction_name(reduction) == "other" and getattr(_thread, "factor", None) is None
     if is_bitwise or not _needs_a_sum(reduction):
         return None
     reduce = _reducer(group, reduction)
@@ -113,7 +113,7 @@ def _scatter_tensor(call: Call, part: torch.Tensor, whole: torch.Tensor, group: 
 
 
 def _scatter_tensors(call: Call, parts: list[Any], wholes: list[Any], group: Any, reduction: Any, *rest: Any) -> Any:
-    members, reduce = dist.ProcessGroup.unbox(group), _reducer(group, reduction)
+    members, reduce = c10d.group_of(group), _reducer(group, reduction)
     for part, whole in zip(parts, wholes):
         if whole.numel() != part.numel() * members.size():
             raise ValueError("input tensor must be the same size as output size times world size")
@@ -125,7 +125,7 @@ def _scatter_tensors(call: Call, parts: list[Any], wholes: list[Any], group: Any
 def _scatter_list(call: Call, parts: list[Any], lists: list[Any], group: Any, reduction: Any, *rest: Any) -> Any:
     total = _reducer(group, reduction)(torch.cat([piece.reshape(-1) for piece in lists[0]]))
     pieces = total.split([piece.numel() for piece in lists[0]])
-    _flat(parts[0]).copy_(pieces[dist.ProcessGroup.unbox(group).rank()])
+    _flat(parts[0]).copy_(pieces[c10d.group_of(group).rank()])
     return parts
 
 

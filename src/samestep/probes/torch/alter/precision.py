@@ -4,11 +4,11 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
+from samestep.probes.torch import compat
 from samestep.recording.events import AUTOCAST_OFF
 
 WANTED = "_samestep_wanted"
@@ -59,7 +59,7 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
         if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
             return original(*args, **kwargs)
         session.note("altered", "attention with dropout ran unfused, so that its masks can be replayed")
-        with sdpa_kernel(SDPBackend.MATH):
+        with compat.unfused_attention():
             return original(*args, **kwargs)
 
     patches = [

@@ -14,6 +14,7 @@ from samestep.probes.patch import Original, Patch, bind, returning
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
+from samestep.probes.torch.alter.cpu_kernels import OLD_SCALER, missing_cpu_kernels
 from samestep.probes.torch.alter.devices import DeviceNumbers, Devices, called_by_torch
 from samestep.towers.batchnorm import global_batch_norm, replacing_batch_norm
 from samestep.towers.collectives import total
@@ -82,6 +83,8 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
 
     def is_cuda(tensor: torch.Tensor) -> bool:
         """Libraries get the true answer, since they pick their kernels by it."""
+        if not compat.SCALES_ON_CPU and caller().f_globals.get("__name__") == OLD_SCALER:
+            return True
         return devices.in_use and bool(session.sites.user_file(caller().f_code.co_filename))
 
     def get_device(original: Original, tensor: torch.Tensor) -> int:
@@ -157,11 +160,12 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         Patch("torch", "Tensor.record_stream", returning(None)),
         Patch("torch", "Tensor.type", cpu_type),
         Patch("torch", "set_default_tensor_type", cpu_type),
-        Patch("torch.amp", "GradScaler.__init__", on_cpu("device")),
+        Patch("torch.amp", "GradScaler.__init__", on_cpu("device"), optional=not compat.SCALES_ON_CPU),
+        *missing_cpu_kernels(),
         Patch("torch.optim", "Optimizer.add_param_group", add_group),
         Patch("torch.distributed", "is_nccl_available", outside_torch(True)),
         Patch("torch.distributed.device_mesh", "init_device_mesh", on_cpu("device_type")),
-        Patch("torch.distributed", "init_device_mesh", on_cpu("device_type")),
+        Patch("torch.distributed", "init_device_mesh", on_cpu("device_type"), optional=True),
         Patch("torch.distributed.device_mesh", "DeviceMesh.__init__", on_cpu("device_type")),
         Patch("torch.nn", "SyncBatchNorm.forward", sync_batch_norm),
         Patch("torch.nn.parallel", "DistributedDataParallel._passing_sync_batchnorm_handle", returning(None)),

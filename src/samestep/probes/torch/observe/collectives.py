@@ -9,7 +9,7 @@ import torch
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
@@ -60,7 +60,7 @@ class Collectives:
         self._kept_alive: dict[str, Any] = {}
 
     def patches(self) -> list[Patch]:
-        return [Patch(*compat.JOIN_COUNT, self._joined)]
+        return [Patch(*compat.JOIN_COUNT, self._joined, serves="ranks that run out of data inside Join")]
 
     def _joined(self, original: Original, join: Any) -> int:
         """A rank that ran out of data inside `Join` answers the others' collectives without stepping."""
@@ -84,7 +84,7 @@ class Collectives:
         # Waiting here, even for an asynchronous call, puts a hung rank at the line that hangs.
         session.in_collective = True
         result = call()
-        if (work := compat.work_of(result)) is not None:
+        if (work := c10d.work_of(result)) is not None:
             work.wait()
         session.emit(_completed(session.step, entered, received))
         session.in_collective = False
@@ -94,7 +94,7 @@ class Collectives:
         self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor], received: list[torch.Tensor]
     ) -> Collective:
         session = self._session
-        group, members = compat.describe_group(arguments["process_group"])
+        group, members = c10d.describe_group(arguments["process_group"])
         self._kept_alive[group] = arguments["process_group"]
         number = self._numbers[group]
         self._numbers[group] += 1
@@ -110,7 +110,7 @@ class Collectives:
             dtype=dtype_name(sent[0]) if sent else "",
             site=session.sites.here(),
             subject=self._subject(sent),
-            reduction=compat.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
+            reduction=c10d.reduction_name(arguments["reduce_op"]) if "reduce_op" in arguments else "",
             checksum=fingerprint.checksum,
             digest=fingerprint.digest,
             drops_gradient=carries_gradient and kind in ("all_gather", "all_reduce"),

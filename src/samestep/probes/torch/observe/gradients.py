@@ -46,11 +46,11 @@ class Gradients:
         # Knowing these saves two runs. Any other clip is seen through by shrinking the gradient until it does not bind.
         clippers = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
         return [
-            Patch("torch.amp", "GradScaler.scale", self._scale),
-            Patch("torch.amp", "GradScaler.load_state_dict", self._load_scale),
+            Patch(compat.SCALER, "GradScaler.scale", self._scale),
+            Patch(compat.SCALER, "GradScaler.load_state_dict", self._load_scale),
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
-            Patch(*compat.FSDP_UNSHARD, self._unshard),
+            Patch(*compat.FSDP_UNSHARD, self._unshard, not compat.HAS_FSDP2, "each rank's own gradients under FSDP2"),
             *(Patch("torch.nn.utils", name, self._clip, optional=True) for name in clippers),
         ]
 

@@ -62,7 +62,7 @@ def patches() -> list[Patch]:
         _thread.reading = states_of(fetcher.dataset), fetcher.dataset
         return original(fetcher, *args)
 
-    return [Patch(*compat.MAP_FETCH, fetch)]
+    return [Patch(*compat.MAP_FETCH, fetch, serves="the noise that a dataset adds to its samples")]
 
 
 def drawn_by_dataset() -> States:

@@ -14,7 +14,7 @@ import torch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.sites import called_by
-from samestep.probes.torch import compat
+from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.tensors import tensors_in
 from samestep.recording.events import Collective, Race
 
@@ -65,8 +65,8 @@ class Races:
 
     def patches(self) -> list[Patch]:
         for name in WAITS:
-            compat.before_method_of_work(name, self._waited)
-        compat.before_method_of_work("get_future", self._left_to_a_future)
+            c10d.before_method_of_work(name, self._waited)
+        c10d.before_method_of_work("get_future", self._left_to_a_future)
         return [
             *(Patch("torch.distributed", name, self._start, optional=True) for name in CALLS),
             *(Patch("torch", f"Tensor.{name}", self._hand_to_python) for name in ("tolist", "numpy")),

@@ -48,7 +48,7 @@ class Restart(Listener):
         return [
             Patch("torch.nn", "Module.__call__", self._call),
             Patch("torch.autograd", "backward", self._backward),
-            Patch("torch.amp", "GradScaler.scale", self._scale),
+            Patch(compat.SCALER, "GradScaler.scale", self._scale),
             Patch("torch", "load", self._landmark("load")),
             Patch("safetensors.torch", "load_file", self._landmark("load")),
             Patch("torch.distributed.checkpoint", "load", self._landmark("load")),
