@@ -35,7 +35,8 @@ def _session() -> "Session":
 
 def _probe(framework: ModuleType) -> None:
     session = _session()
-    if reason := too_old(framework):
+    # A PyTorch script may import TensorFlow only for TensorBoard, so its probes refuse once it trains.
+    if framework.__name__ == "torch" and (reason := too_old(framework)):
         session.refuse(reason)
     importlib.import_module(f"samestep.probes.{framework.__name__}.install").install(session)
     with session.mute():

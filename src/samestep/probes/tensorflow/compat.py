@@ -3,6 +3,8 @@
 import sys
 import threading
 from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
 from typing import Any
 
 import tensorflow as tf
@@ -13,6 +15,25 @@ from tensorflow.python.eager.polymorphic_function import polymorphic_function
 from tensorflow.python.framework import op_callbacks, ops
 from tensorflow.python.ops import resource_variable_ops
 from tensorflow.python.util import tf_stack
+
+
+def _keras_is_2() -> bool:
+    """Up to TensorFlow 2.15, `keras` is what later became `tf_keras`. Importing it now would be too early."""
+    spec = PathFinder.find_spec("keras")
+    return bool(spec and spec.origin and Path(spec.origin).with_name("src").joinpath("engine").is_dir())
+
+
+KERAS_2 = ("tf_keras", "keras") if _keras_is_2() else ("tf_keras",)
+KERAS_3 = () if "keras" in KERAS_2 else ("keras",)
+
+
+def _in_keras_2(module: str, name: str) -> list[tuple[str, str]]:
+    return [(f"{package}.src.{module}", name) for package in KERAS_2]
+
+
+def _in_keras_3(module: str, name: str) -> list[tuple[str, str]]:
+    return [(f"{package}.src.{module}", name) for package in KERAS_3]
+
 
 # Places to patch, as (module, name).
 STRATEGY_RUN = "tensorflow.python.distribute.distribute_lib", "StrategyBase.run"
@@ -37,30 +58,31 @@ LOCAL_DEVICES = "tensorflow.python.client.device_lib", "list_local_devices"
 CONTEXT = context.__name__
 # Each takes (optimizer, strategy, gradients and variables), once all reducing and clipping is done.
 UPDATES = [
-    ("keras.src.backend.tensorflow.optimizer", "TFOptimizer._distributed_tf_update_step"),
-    ("tf_keras.src.optimizers.optimizer", "Optimizer._distributed_apply_gradients_fn"),
-    ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2._distributed_apply"),
+    *_in_keras_3("backend.tensorflow.optimizer", "TFOptimizer._distributed_tf_update_step"),
+    *_in_keras_2("optimizers.optimizer", "Optimizer._distributed_apply_gradients_fn"),
+    *_in_keras_2("optimizers.legacy.optimizer_v2", "OptimizerV2._distributed_apply"),
 ]
 OPTIMIZER_CREATION = [
-    ("keras.src.optimizers.base_optimizer", "BaseOptimizer.__init__"),
-    ("tf_keras.src.optimizers.optimizer", "_BaseOptimizer.__init__"),
-    ("tf_keras.src.optimizers.legacy.optimizer_v2", "OptimizerV2.__init__"),
+    *_in_keras_3("optimizers.base_optimizer", "BaseOptimizer.__init__"),
+    *_in_keras_2("optimizers.optimizer", "_BaseOptimizer.__init__"),
+    *_in_keras_2("optimizers.legacy.optimizer_v2", "OptimizerV2.__init__"),
     ("tensorflow.python.training.optimizer", "Optimizer.__init__"),
 ]
 LOSS_SCALERS = [
-    ("keras.src.optimizers.loss_scale_optimizer", "LossScaleOptimizer.__init__"),
-    ("tf_keras.src.mixed_precision.loss_scale_optimizer", "LossScaleOptimizer.__init__"),
-    ("tf_keras.src.mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3.__init__"),
+    *_in_keras_3("optimizers.loss_scale_optimizer", "LossScaleOptimizer.__init__"),
+    *_in_keras_2("mixed_precision.loss_scale_optimizer", "LossScaleOptimizer.__init__"),
+    *_in_keras_2("mixed_precision.loss_scale_optimizer", "LossScaleOptimizerV3.__init__"),
 ]
-LAYER_CREATION = [("keras.src.layers.layer", "Layer.__init__"), ("tf_keras.src.engine.base_layer", "Layer.__init__")]
-LOSS_CREATION = [("keras.src.losses.loss", "Loss.__init__"), ("tf_keras.src.losses", "Loss.__init__")]
+LAYER_CREATION = [*_in_keras_3("layers.layer", "Layer.__init__"), *_in_keras_2("engine.base_layer", "Layer.__init__")]
+LOSS_CREATION = [*_in_keras_3("losses.loss", "Loss.__init__"), *_in_keras_2("losses", "Loss.__init__")]
 BATCH_NORMS = [
-    ("keras.src.layers.normalization.batch_normalization", "BatchNormalization.call"),
-    ("tf_keras.src.layers.normalization.batch_normalization", "BatchNormalizationBase.call"),
+    *_in_keras_3("layers.normalization.batch_normalization", "BatchNormalization.call"),
+    *_in_keras_2("layers.normalization.batch_normalization", "BatchNormalizationBase.call"),
 ]
 POLICIES = [
-    ("keras.src.dtype_policies.dtype_policy", "DTypePolicy._parse_name"),
-    ("tf_keras.src.mixed_precision.policy", "Policy._parse_name"),
+    *_in_keras_3("dtype_policies.dtype_policy", "DTypePolicy._parse_name"),
+    *_in_keras_3("mixed_precision.dtype_policy", "DTypePolicy._parse_name"),  # where its first releases had it
+    *_in_keras_2("mixed_precision.policy", "Policy._parse_name"),
 ]
 RANDOM_OPS = [
     (f"tensorflow.python.ops.{module}", name)

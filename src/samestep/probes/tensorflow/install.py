@@ -6,6 +6,7 @@ from samestep.engines.lifecycle import attach_engines
 from samestep.probes import patch
 from samestep.probes.patch import Patch
 from samestep.probes.session import Session
+from samestep.probes.versions import too_old
 
 IMPORTED_LATER = ()  # which Keras a script will import is not known
 
@@ -13,14 +14,22 @@ IMPORTED_LATER = ()  # which Keras a script will import is not known
 def install(session: Session) -> None:
     def refuse_to_train(reason: str) -> None:
         """Not before: a PyTorch script may import TensorFlow only for TensorBoard."""
-        reason = f"{reason}. TensorFlow {tf.__version__} is installed, and 2.22 with Keras 3.16 is tested"
         places = ("GradientTape.gradient", "compat.v1.Session.run")
         patch.apply(Patch("tensorflow", name, lambda *_, **__: session.refuse(reason)) for name in places)
 
+    def do_without(missing: Patch) -> None:
+        if missing.serves:
+            session.do_without(missing)
+        else:
+            refuse_to_train(f"{missing.absence}, without which no step can be recorded")
+
+    if reason := too_old(tf):
+        refuse_to_train(reason)
+        return
     try:
-        patch.apply(_patches(session), refuse_to_train)
+        patch.apply(_patches(session), do_without)
     except (ImportError, AttributeError) as error:
-        refuse_to_train(f"samestep does not support this version of TensorFlow: {error}")
+        refuse_to_train(f"samestep cannot observe TensorFlow {tf.__version__}: {error}")
 
 
 def _patches(session: Session) -> list[Patch]:

@@ -68,7 +68,7 @@ class Places:
         key = f"{site or ''}|{zlib.crc32(path.encode()):x}"
         if site is None:
             site = next(filter(None, map(self.made_at, self._owners(start))), self.run_site)
-        by_keras = any(_package(frame) == "keras" for frame in calls)
+        by_keras = any(_package(frame) in compat.KERAS_3 for frame in calls)
         return Place(site, key, getattr(layer, "name", ""), _purpose(calls, layer), by_keras)
 
     def _paused_replica(self) -> FrameType | None:

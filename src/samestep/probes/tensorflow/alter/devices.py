@@ -126,9 +126,10 @@ class Devices:
             session.note(
                 "altered", f"{', '.join(names) or 'the devices'} went from {len(devices)} to {count} in {where}"
             )
-        if self.virtual:
-            cross_device_ops = tf.distribute.ReductionToOneDevice()
+        if not self.virtual:
+            session.note("unchecked", "NCCL (the replicas' values were copied to one device and reduced there)")
         kind = "CPU" if self.virtual else "GPU"
         self._on_strategy()
         session.note("library", "tensorflow")
-        original(strategy, [f"/device:{kind}:{index}" for index in range(count)], cross_device_ops)
+        # Functions run eagerly here, where the default's all_gather raises and NCCL's ops would wait for each other.
+        original(strategy, [f"/device:{kind}:{index}" for index in range(count)], tf.distribute.ReductionToOneDevice())

@@ -73,5 +73,7 @@ def _uses_own_rows(layer: Any, training: Any, mask: Any) -> bool:
     if not may_train or not layer.trainable:
         return False
     # Keras 3 ignores `synchronized` where there is a mask.
-    ignored = mask is not None and any(kind.__module__.startswith("keras.") for kind in type(layer).__mro__)
+    ignored = mask is not None and any(
+        kind.__module__.partition(".")[0] in compat.KERAS_3 for kind in type(layer).__mro__
+    )
     return ignored or not layer.synchronized
