@@ -15,7 +15,7 @@ BELOW_THE_PROBES = """
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {{}}))
             if "allreduce" in str(op):
-                dist.Work.unbox(result[1]).wait()
+                result[1].wait()
             if rank == 1 and "{op}" in str(op):
                 {damage}
             return result

@@ -1,11 +1,12 @@
 """`check` on real TensorFlow: custom loops, Keras 3 and tf-keras `fit`, and towers in a graph."""
 
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 from tensorflow_scripts import fit, loop, towers
 
-TF_KERAS = "import tf_keras as keras"
+TF_KERAS = "import tf_keras as keras" if find_spec("tf_keras") else "import keras"  # Keras 2
 PER_REPLICA = "BATCH = 8 * strategy.num_replicas_in_sync"
 CLIPPED = "optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)"
 MASK = "keep = tf.cast(y > 0, tf.float32)\n"
@@ -272,7 +273,7 @@ INCONCLUSIVE = {
     "towers with no one-device form": (towers().replace("int(sys.argv[1])", "2"), "still builds 2 towers"),
     "JAX": ("import jax\njax.grad(abs)", "JAX is not supported"),
     "Horovod": ("import tensorflow\nimport horovod.tensorflow as hvd\nhvd.init()", "Horovod"),
-    "a Keras whose hooks are missing": (loop(before="import tf_keras.src.losses"), "does not support"),
+    "a Keras whose hooks are missing": (loop(before="import tf_keras.src.losses"), "has no Loss.__init__"),
 }
 STAND_INS = {
     "JAX": {"jax.py": "grad = abs"},

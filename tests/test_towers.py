@@ -339,7 +339,7 @@ def test_a_kill_during_a_save_keeps_the_last_checkpoint():
 import os, signal, torch
 from samestep import Towers
 model = torch.nn.Linear(2, 2)
-towers = Towers(model, torch.optim.SGD(model.parameters()), device="cpu")
+towers = Towers(model, torch.optim.SGD(model.parameters(), 0.1), device="cpu")
 towers.save("run.pt")
 towers.num_steps = 1
 os.fsync = lambda descriptor: (os.ftruncate(descriptor, 100), os.kill(os.getpid(), signal.SIGKILL))

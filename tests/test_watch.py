@@ -306,7 +306,7 @@ def test_across_two_machines_with_no_shared_folder(two_machines, workspace):
     parts = {**FAULTS["a flipped bit"][0], **COUNTED, "start": 'seen = []\ndist.init_process_group("gloo")'}
     Path("train.py").write_text(script(**parts))
     first, second = two_machines([sys.executable, "-m", "samestep", "watch"], workspace / "train.py")
-    assert "error[state-not-synced]: 2.weight is no longer the same" in first
+    assert "error[state-not-synced]: 2.weight is no longer the same" in first, first + second
     assert "the report is on rank 0's" in second
 
 

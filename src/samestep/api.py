@@ -8,6 +8,7 @@ from samestep.findings import Report
 from samestep.launch.command import parse
 from samestep.pipeline.check import judge_again, run_check
 from samestep.pipeline.options import DEFAULT_STEPS, DEFAULT_TIMEOUT, Options, project_settings
+from samestep.recording.cluster import LAUNCHERS
 
 CommandLine = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 
@@ -35,17 +36,17 @@ def check(
     """
     project = project_settings()
     options = Options(
-        parse(command),
+        parse(command, LAUNCHERS),
         ranks=n,
         steps=steps,
         from_step=from_step,
-        single=None if single is None else parse(single),
+        single=None if single is None else parse(single, LAUNCHERS),
         allow=frozenset([*_listed(allow), *project.get("allow", [])]),
         ignore=(*_listed(ignore), *project.get("ignore", [])),
         device=device,
         timeout=timeout,
         keep=keep,
-        resume=None if resume is None else parse(resume),
+        resume=None if resume is None else parse(resume, LAUNCHERS),
     )
     return run_check(options, progress, on_interrupt)
 

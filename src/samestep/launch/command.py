@@ -13,6 +13,8 @@ from pathlib import Path
 from samestep.errors import UsageError
 
 KNOWN_PROGRAMS = ("python", "torchrun", "accelerate")
+SHELLS = ("bash", "sh", "zsh")
+SCRIPT_HEAD_BYTES = 16_384
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,21 @@ class Command:
     @property
     def is_python(self) -> bool:
         return self.bare or Path(self.words[0]).name.startswith("python")
+
+    @property
+    def program(self) -> str:
+        return Path(self.words[0]).name
+
+    @property
+    def batch_script(self) -> str | None:
+        """The shell script that the command runs, if it was written for sbatch."""
+        names = self.words[1:2] if self.program in SHELLS else self.words[:1]
+        for name in (name for name in names if os.path.isfile(name) and not name.endswith(".py")):
+            with open(name, "rb") as script:
+                head = script.read(SCRIPT_HEAD_BYTES)
+            if b"\n#SBATCH" in b"\n" + head:
+                return name
+        return None
 
     def argv(self) -> list[str]:
         if not self.bare:
@@ -63,12 +80,13 @@ def search_path() -> str:
     return path
 
 
-def parse(words: str | os.PathLike[str] | Sequence[str | os.PathLike[str]]) -> Command:
+def parse(words: str | os.PathLike[str] | Sequence[str | os.PathLike[str]], emulated: Sequence[str] = ()) -> Command:
+    """The programs in `emulated` need not be installed."""
     command = Command(_split(words))
     if not command.words:
         raise UsageError("no command was given; try `samestep check train.py`")
     program = command.words[0]
-    if not command.bare and not shutil.which(program, path=search_path()):
+    if not command.bare and command.program not in emulated and not shutil.which(program, path=search_path()):
         problem = "is not executable" if Path(program).is_file() else "was not found"
         raise UsageError(f"the command {program!r} {problem}")
     script = _script(command)

@@ -32,7 +32,16 @@ TRACKERS_OFF = {
     "HF_HUB_DISABLE_TELEMETRY": "1",
 }
 # A check started inside a job must not inherit that job's place in a cluster.
-DROPPED_PREFIXES = ("SLURM_", "OMPI_", "PMI_", "TORCHELASTIC_", "TORCH_DISTRIBUTED_DEBUG", "SAMESTEP_PLAN")
+DROPPED_PREFIXES = (
+    "SLURM_",
+    "SLURMD_",
+    "OMPI_",
+    "PMI_",
+    "PMIX_",
+    "TORCHELASTIC_",
+    "TORCH_DISTRIBUTED_DEBUG",
+    "SAMESTEP_PLAN",
+)
 TRACKIO_TARGETS = "TRACKIO_"
 CORES_PER_THREAD = 4  # several ranks share the machine
 MAX_THREADS = 8  # more gain little on the small batches of a check

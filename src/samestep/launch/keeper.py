@@ -12,7 +12,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from samestep.launch import caches, group_folders, mounts, overlay, workcopy
+from samestep.launch import caches, group_folders, mounts, overlay, schedulers, workcopy
 from samestep.recording import files
 from samestep.recording.plan import note_exit
 
@@ -31,6 +31,7 @@ def _enter_overlay(job: dict[str, Any], view: Path, shared: Path) -> None:
     if found:
         (view / files.HAS_GROUP_FOLDERS).touch()
     overlay.enter(view, shared, overlay.options(as_user, job.get("sets_files_aside", False)), found)
+    schedulers.cover_real_programs(shared)
 
 
 def keep(job: dict[str, Any]) -> None:

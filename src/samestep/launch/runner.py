@@ -19,7 +19,7 @@ from typing import Any
 
 import psutil
 
-from samestep.launch import caches, environment, overlay, workcopy
+from samestep.launch import caches, environment, overlay, schedulers, workcopy
 from samestep.launch.command import Command, search_path
 from samestep.launch.environment import BOOT
 from samestep.launch.jobs import Job
@@ -28,7 +28,7 @@ from samestep.launch.progress import RunProgress
 from samestep.launch.supervisor import Run, supervise
 from samestep.recording import files, reader
 from samestep.recording.mirror import Mirror
-from samestep.recording.plan import DEFAULT_WORLD_SIZE, RELEASE_FILE, Changes, Plan, exit_statuses, rank_environment
+from samestep.recording.plan import RELEASE_FILE, Changes, Plan, exit_statuses
 from samestep.recording.store import Store
 
 # Only Python can be held. A wrapper in another language would do its work beside the run before it.
@@ -52,6 +52,7 @@ class Runner:
         self.folder = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
         self.store = self.folder / "tensors"
         self.store.mkdir()
+        schedulers.write_stand_ins(self.folder)
         self.latest = self.folder
         self.history: list[tuple[Job, Run]] = []
         self._timeout = timeout
@@ -106,6 +107,7 @@ class Runner:
         """Leaves the logs, or everything if asked."""
         self._drop_waiting(self._waiting)
         _remove(self.folder / overlay.DOWNLOADS)
+        _remove(self.folder / schedulers.FOLDER)
         if not keep:
             _remove(self.store)
             for path in self.folder.glob("*/*"):
@@ -119,7 +121,7 @@ class Runner:
     def _start(self, job: Job, held: bool = False) -> _Started:
         folder, cwd = self._new_folder(job.plan.crash_control or job.plan.restart or job.plan.mode), Path.cwd()
         (folder / "view").mkdir()
-        argv, variables = job.command.argv(), environment.for_run(job.plan, folder)
+        argv, variables = schedulers.argv_of(job.command, self.folder), environment.for_run(job.plan, folder)
         plan = replace(
             job.plan, folder=str(folder), store=str(self.store), source=self._source(job), root=str(cwd), held=held
         )
@@ -128,11 +130,9 @@ class Runner:
             argv = [word.replace(f"{cwd}{os.sep}", f"{copy}{os.sep}") for word in argv]
             plan, cwd = replace(plan, root=str(copy), writable=str(self.folder)), copy
         plan.save(folder / "plan.json")
-        processes = {"command": variables}
-        if job.command.bare:
-            size = plan.world_size or DEFAULT_WORLD_SIZE
-            processes = {str(rank): {**variables, **rank_environment(rank, size)} for rank in range(size)}
-            (folder / "num-processes").write_text(str(size))
+        processes = schedulers.processes_of(job.command, plan, self.folder, variables)
+        if "command" not in processes:
+            (folder / "num-processes").write_text(str(len(processes)))
         files_from = plan.source if plan.restart == "resumed" else ""
         orders = self._orders(folder, self.has_overlay, argv=argv, processes=processes, files_from=files_from)
         orders["sets_files_aside"] = plan.restart == "unbroken"

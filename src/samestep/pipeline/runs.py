@@ -8,6 +8,7 @@ from samestep.analysis import collectives, efforts, ignoring, replicas
 from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
 from samestep.launch.supervisor import Run
+from samestep.pipeline import schedulers
 from samestep.pipeline.options import Options
 from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
 from samestep.recording.plan import Changes, Plan, Precision
@@ -33,6 +34,8 @@ class Runs:
     def record(self, fixed_randomness: bool = False) -> Run:
         plan = replace(self.plan, fixed_randomness=fixed_randomness)
         run = self._record(plan, "recording")
+        if not plan.scheduler:
+            run, plan = self._with_a_scheduler(run, plan)
         if half_types := run.recording.notes("half"):
             run, plan = self._in_float32(run, plan, half_types)
         if run.crashed and AUTOCAST_OFF in run.recording.notes("altered"):
@@ -54,6 +57,14 @@ class Runs:
         run = self.launcher.run(Job(self.options.command, plan), "running on to the first evaluation or save", seconds)
         self._plans[run.recording.folder.name] = self.plan
         return self._without_ignored(run)
+
+    def _with_a_scheduler(self, first: Run, plan: Plan) -> tuple[Run, Plan]:
+        for scheduler in schedulers.worth_trying(first, self.options.command):
+            run = self._record(replace(plan, scheduler=scheduler), "recording with a scheduler's variables")
+            if schedulers.helped(run, first):
+                self.altered.append(schedulers.ALTERED[scheduler])
+                return run, replace(plan, scheduler=scheduler)
+        return first, plan
 
     def _in_float32(self, in_half: Run, plan: Plan, half_types: list[str]) -> tuple[Run, Plan]:
         """A float16 run was let finish, since its overflows are faults that float32 would hide."""

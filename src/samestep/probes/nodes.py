@@ -5,6 +5,9 @@ from typing import NamedTuple
 
 import psutil
 
+from samestep.probes.session import Session
+from samestep.recording.plan import WORLD_VARIABLE
+
 RANKS_PER_CORE = 2
 BYTES_PER_RANK = 2 << 30
 MIN_NODES = 2  # with fewer, a local rank would pass for a global one
@@ -37,3 +40,15 @@ def fitted(asked: Nodes, world_size: int | None, room: int) -> Nodes:
         return Nodes(MIN_NODES, max(1, min(asked.ranks_each, room // MIN_NODES)))
     count = next(count for count in range(MIN_NODES, world_size + 1) if world_size % count == 0)
     return Nodes(count, world_size // count)
+
+
+def decide(session: Session, asked: Nodes) -> Nodes:
+    """A launcher's own count stands unless the plan has one, or this machine is too small for all its nodes."""
+    layout = fitted(asked, session.plan.world_size, capacity())
+    os.environ[WORLD_VARIABLE] = str(layout.world_size)
+    if layout.number > 1:
+        scaled = "" if layout == asked else f", scaled down from {asked}"
+        scaled = scaled if layout.world_size <= asked.world_size else f", in place of {asked}"
+        session.note("altered", f"{layout} were emulated on this one{scaled}")
+        session.note("unchecked", "what differs between machines, such as their files (all nodes shared this one)")
+    return layout

@@ -20,6 +20,7 @@ from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import OUR_FRAMES, Sites
 from samestep.probes.source import Source
+from samestep.recording import cluster
 from samestep.recording.events import (
     End,
     Event,
@@ -71,7 +72,7 @@ class Session:
         self._hosted: list[Writer] = []
         self._notes: set[str] = set()
         self._started = self._ended = False
-        self.rank = int(os.environ.get("RANK", "0"))
+        self.rank = cluster.place_in_job(os.environ)[0]
         self.world_size = 1
 
     @property
@@ -81,7 +82,7 @@ class Session:
 
     @property
     def num_nodes(self) -> int:
-        return int(os.environ.get("GROUP_WORLD_SIZE", "1"))
+        return int(os.environ.get("GROUP_WORLD_SIZE") or os.environ.get(cluster.NODES_VARIABLE, "1"))
 
     @property
     def changes(self) -> Changes:
@@ -154,7 +155,7 @@ class Session:
         if self._writer is None:
             self._writer = Writer(self.folder)
         if not self._started and not isinstance(event, (Note, Setting, Guess, Failure, ThreadFailure)):
-            self.announce(int(os.environ.get("RANK", "0")), int(os.environ.get("WORLD_SIZE", "1")))
+            self.announce(*cluster.place_in_job(os.environ))
         self._writer.write(event)
 
     def announce(self, rank: int, world_size: int, backend: str = "") -> None:

@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING
 import wrapt
 
 from samestep.probes import patch
+from samestep.probes.cluster.lookups import note_lookups
 from samestep.probes.hidden_gpus import hide_gpus
 from samestep.probes.holding import Hold
 from samestep.probes.protection.install import protect
@@ -52,6 +53,7 @@ if PLAN_VARIABLE in os.environ:
         if isinstance(stream, io.TextIOWrapper):  # the ranks share one log, so each writes whole lines
             stream.reconfigure(write_through=False, line_buffering=True)
     protect(HOLD.plan, lambda text: _session().note("altered", text))
+    note_lookups(_session)
     if HOLD.plan.device == "cpu":
         hide_gpus()
     wrapt.register_post_import_hook(_probe, "torch")

@@ -20,7 +20,10 @@ Sketches = dict[str, np.ndarray]
 GroupSettings = tuple[dict[str, float], ...]  # an optimizer's numbers, for each group of parameters
 Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient", "slot"]
 # not-rewritten: the name of a variable that holds one rank's batch size, and that the reference left as it was.
-NoteKind = Literal["altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half"]
+# lookup: a scheduler's variable that the script looked for in vain.
+NoteKind = Literal[
+    "altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half", "lookup"
+]
 GuessKind = Literal["batch-size", "world-size", "input", "draw"]
 # Where a weight's first values came from. `copied` are random ones that replaced the tensor's own random start.
 Origin = Literal["drawn", "copied", "constant", "loaded"]

@@ -12,6 +12,7 @@ RELEASE_FILE = "release.json"  # the whole plan of a run that was started early
 # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
 # autocast: leave that on too.
 Precision = Literal["ask", "float32", "own", "autocast"]
+Scheduler = Literal["", "job", "slurm", "mpi"]
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,8 @@ class Plan:
     root: str = ""  # the folder that locations are relative to
     world_size: int | None = None
     device: str = "auto"
+    # The variables for a script that asks for a scheduler's: a batch job's, or each task's under SLURM or Open MPI.
+    scheduler: Scheduler = ""
     steps: int = 12
     from_step: int = 1
     start_step: int = 1  # a replay takes the script's first step for this one, and loads its snapshot

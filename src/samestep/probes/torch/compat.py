@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch.multiprocessing.reductions import StorageWeakRef
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils import _python_dispatch
 
 from samestep.probes.patch import Original, Patch, module_exists
 
@@ -32,6 +32,7 @@ REDISPATCHES = "with_keyset" in inspect.signature(torch.library.Library.impl).pa
 FSDP2 = "torch.distributed.fsdp._fully_shard" if HAS_ACCELERATOR else "torch.distributed._composable.fsdp"
 FSDP_UNSHARD = f"{FSDP2}._fsdp_param", "FSDPParam.to_unsharded"
 FSDP_PRECISION = f"{FSDP2}._fsdp_api", "MixedPrecisionPolicy.__init__"
+OLD_FSDP_STREAMS = "torch.distributed._composable.fsdp._fsdp_param_group"
 SCALER = "torch.amp" if SCALES_ON_CPU else "torch.cuda.amp"  # the module of GradScaler
 MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
@@ -45,7 +46,7 @@ COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as
 _packing_seen = threading.Event()  # the script has saved tensors through hooks, as activation checkpointing does
 
 
-class DispatchMode(TorchDispatchMode):
+class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import dynamo, which takes seconds
@@ -61,13 +62,15 @@ def unobserved() -> Iterator[None]:
 @contextmanager
 def seen_by_modes() -> Iterator[None]:
     """Undoes `unobserved` for dispatch modes."""
-    key = torch._C.DispatchKey.Python
-    was_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded(key)
-    torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
+    keys = (torch._C.DispatchKey.Python, torch._C.DispatchKey.PythonTLSSnapshot)
+    excluded = [key for key in keys if torch._C._dispatch_tls_is_dispatch_key_excluded(key)]
+    for key in excluded:
+        torch._C._dispatch_tls_set_dispatch_key_excluded(key, False)
     try:
         yield
     finally:
-        torch._C._dispatch_tls_set_dispatch_key_excluded(key, was_excluded)
+        for key in excluded:
+            torch._C._dispatch_tls_set_dispatch_key_excluded(key, True)
 
 
 def is_observed() -> bool:
@@ -88,8 +91,9 @@ def unfused_attention() -> AbstractContextManager[Any]:
 
 
 def leave_modes() -> None:
-    while torch._C._len_torch_dispatch_stack():
-        torch._C._pop_torch_dispatch_stack(None)
+    """The list keeps each mode alive: an older torch crashes if it pops the last reference to one."""
+    for _ in _python_dispatch._get_current_dispatch_mode_stack():
+        _python_dispatch._pop_mode()
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -222,9 +226,50 @@ def running_node() -> tuple[int, str] | None:
 
 def for_what_is_missing() -> list[Patch]:
     """Learns in another way what an older torch does not tell."""
-    if hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
-        return []
-    return [Patch("torch.autograd.graph", "saved_tensors_hooks.__enter__", _note_packing)]
+    patches = []
+    if not hasattr(torch._C._autograd.SavedTensor, "unpack_hook"):
+        patches.append(Patch("torch.autograd.graph", "saved_tensors_hooks.__enter__", _note_packing))
+    if not SCALES_ON_CPU:  # these releases' compiler takes the hooks off every optimizer
+        patches.append(Patch("torch._dynamo.eval_frame", "TorchPatcher.patch", _keep_step_hooks, optional=True))
+    return patches
+
+
+def _keep_step_hooks(original: Original) -> None:
+    optimizer = torch.optim.Optimizer
+    kinds: list[Any] = [
+        kind for kind in vars(torch.optim).values() if isinstance(kind, type) and issubclass(kind, optimizer)
+    ]
+    steps = {kind: (kind.step, getattr(kind.step, "hooked", False)) for kind in kinds}
+    original()
+    for kind, (step, was_hooked) in steps.items():
+        if was_hooked:
+            kind.step = step
+        else:
+            kind.step.hooked = False
+
+
+def for_tensor_subclasses() -> list[Patch]:
+    """An older torch cannot give a subclass to a tensor that a dispatch mode has seen."""
+
+    class Passing(DispatchMode):
+        def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+            return op(*args, **(kwargs or {}))
+
+    def unseen(original: Original, *args: Any, **kwargs: Any) -> Any:
+        with _python_dispatch._disable_current_modes():
+            return original(*args, **kwargs)
+
+    try:
+        with Passing():
+            torch.empty(0).as_subclass(torch.nn.Parameter)
+    except RuntimeError:
+        return [Patch("torch", "Tensor.as_subclass", unseen)]
+    return []
+
+
+def half_type_of_cpu() -> torch.dtype:
+    """For autocast: float16, as on a GPU, if the CPU has kernels for it."""
+    return torch.float16 if SCALES_ON_CPU else torch.bfloat16
 
 
 def _note_packing(original: Original, hooks: Any) -> Any:

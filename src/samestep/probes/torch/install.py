@@ -96,6 +96,7 @@ def _adapt(session: Session, devices: Devices) -> None:
 
 
 def _observe(session: Session, devices: Devices) -> None:
+    session.apply(compat.for_tensor_subclasses())
     generators = Generators()
     replay = Replay(session, generators) if session.replaying else None
     feed_draw: Feed | None = replay.draw if replay else None

@@ -17,6 +17,7 @@ from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import Devices, called_by_torch
 from samestep.probes.torch.alter.nccl import stand_in_for_nccl
+from samestep.recording import cluster
 from samestep.recording.plan import WORLD_VARIABLE, note_exit, rank_environment
 
 # The parent tells a hang from a slow rank; the script's own limit would only cut that short.
@@ -48,35 +49,31 @@ class Distributed:
             Patch("torch.multiprocessing.spawn", "_wrap", self._worker),
         ]
 
-    def _decide(self, asked: Nodes) -> Nodes:
-        """A launcher's own count stands unless the plan has one, or this machine is too small for all its nodes."""
-        session = self._session
-        layout = nodes.fitted(asked, session.plan.world_size, nodes.capacity())
-        os.environ[WORLD_VARIABLE] = str(layout.world_size)
-        if layout.number > 1:
-            scaled = "" if layout == asked else f", scaled down from {asked}"
-            scaled = scaled if layout.world_size <= asked.world_size else f", in place of {asked}"
-            session.note("altered", f"{layout} were emulated on this one{scaled}")
-            session.note("unchecked", "what differs between machines, such as their files (all nodes shared this one)")
-        return layout
-
     def _local_world_size(self, original: Original, requested: str) -> int:
-        return self._session.num_devices if requested in ("gpu", "auto") else original(requested)
+        session = self._session
+        return session.num_devices // session.num_nodes if requested in ("gpu", "auto") else original(requested)
 
     def _launch(self, original: Original, config: Any, entrypoint: Any, args: list[Any], **more: Any) -> Any:
         if self._session.is_reference and "TORCHELASTIC_RUN_ID" in os.environ:
             self._session.refuse("its only worker takes itself for the launcher, and starts workers again")
         asked = Nodes(config.min_nodes, config.nproc_per_node)
+        if self._is_spare_launcher(asked):
+            return {}
         if not isinstance(entrypoint, str):
             if asked.number > 1:
                 self._session.note("unchecked", "node ranks (a launcher that calls a function ran on one node)")
-            config.nproc_per_node = self._decide(Nodes(1, asked.world_size)).world_size
+            config.nproc_per_node = nodes.decide(self._session, Nodes(1, asked.world_size)).world_size
             config.min_nodes = config.max_nodes = 1
             return original(config, entrypoint, args, **more)
-        layout = self._decide(asked)
+        self._run_workers(nodes.decide(self._session, asked), entrypoint, args)
+        return {}
+
+    def _run_workers(self, layout: Nodes, entrypoint: str, args: list[Any]) -> None:
         workers = {}
         for rank in range(layout.world_size):
             variables = rank_environment(rank, layout.world_size, layout.number)
+            if cluster.TASK_VARIABLE in os.environ and "SLURM_NODEID" in os.environ:  # one task for each machine
+                variables.update(dict.fromkeys(("SLURM_NODEID", "SLURM_PROCID"), variables["GROUP_RANK"]))
             words = (str(arg).replace("${local_rank}", variables["LOCAL_RANK"]) for arg in args)
             workers[rank] = subprocess.Popen([entrypoint, *words], env={**os.environ, **variables})
         statuses = []
@@ -87,7 +84,16 @@ class Distributed:
                 note_exit(self._session.folder, str(rank), statuses[-1])
         if any(status > 0 for status in statuses):
             raise SystemExit(max(statuses))
-        return {}
+
+    def _is_spare_launcher(self, asked: Nodes) -> bool:
+        """A scheduler starts a launcher for each machine. The first starts the workers of all."""
+        task, num_tasks = cluster.task_of(os.environ)
+        if num_tasks > 1 and asked.number == 1:
+            self._session.refuse(
+                "each of the job's tasks starts a launcher for one machine, so they do not train together. "
+                "Give the launcher the number of machines, and start one task on each"
+            )
+        return task > 0
 
     def _spawn(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, args, kwargs)
@@ -105,6 +111,9 @@ class Distributed:
         given = call.arguments
         rank = given["rank"] if given.get("rank", -1) >= 0 else int(os.environ.get("RANK", "-1"))
         size = given["world_size"] if given.get("world_size", -1) > 0 else int(os.environ.get("WORLD_SIZE", "-1"))
+        if given.get("backend") == "mpi" and cluster.TASK_VARIABLE in os.environ:
+            rank, size = cluster.task_of(os.environ)
+            given["backend"] = None
         if rank < 0 or size < 1:
             session.refuse(
                 "the script joins a process group, but nothing told it its rank. "

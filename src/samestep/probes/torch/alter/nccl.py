@@ -86,13 +86,17 @@ def _broadcast(call: Call, tensors: list[torch.Tensor], *rest: Any) -> Any:
     return tensors
 
 
-def _gather_into_tensor(call: Call, whole: torch.Tensor, part: torch.Tensor, *rest: Any) -> Any:
-    _finish(call(_movable(whole), _movable(part.contiguous()), *rest))
-    return [whole]
+def _gather_into_tensor(call: Call, whole: torch.Tensor, part: torch.Tensor, group: Any, *rest: Any) -> Any:
+    return _gather_into_tensors(call, [whole], [part], group)
 
 
-def _gather_into_tensors(call: Call, wholes: list[torch.Tensor], parts: list[torch.Tensor], *rest: Any) -> Any:
-    _finish(call([_movable(whole) for whole in wholes], [_movable(part.contiguous()) for part in parts], *rest))
+def _gather_into_tensors(call: Call, wholes: list[Any], parts: list[Any], group: Any, *rest: Any) -> Any:
+    """Through a list, since an older gloo gathers into nothing else."""
+    members = c10d.group_of(group)
+    for whole, part in zip(wholes, parts):
+        if whole.numel() != part.numel() * members.size() or whole.dtype != part.dtype:
+            raise ValueError("output tensor must have the input's type, and world size times its size")
+        dist.all_gather(list(_flat(whole).view(members.size(), part.numel())), part.detach(), members)
     return wholes
 
 

@@ -22,7 +22,7 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
         given = call.arguments
         if not on_gpu and given["device_type"] == "cuda":
             given["device_type"] = "cpu"
-            given["dtype"] = given.get("dtype") or torch.float16
+            given["dtype"] = torch.bfloat16 if given.get("dtype") == torch.bfloat16 else compat.half_type_of_cpu()
         is_wanted = given.get("enabled", True)
         if not session.plan.crash_control and session.plan.precision != "autocast":
             if is_wanted:

@@ -81,6 +81,10 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         """Libraries must see GPUs, or they train each rank alone; torch must not, or it calls the driver."""
         return lambda original, *args, **kwargs: original(*args, **kwargs) if called_by_torch() else value
 
+    def is_available(original: Original) -> bool:
+        """An older FSDP2 asks only so that it can make streams."""
+        return caller().f_globals.get("__name__") == compat.OLD_FSDP_STREAMS or not called_by_torch() or original()
+
     def is_cuda(tensor: torch.Tensor) -> bool:
         """Libraries get the true answer, since they pick their kernels by it."""
         if not compat.SCALES_ON_CPU and caller().f_globals.get("__name__") == OLD_SCALER:
@@ -139,7 +143,7 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
     both = ("torch.cuda", "torch.accelerator")
     return [
         *(Patch(module, name, returning(value), True) for module in both for name, value in ANSWERS.items()),
-        *(Patch(module, "is_available", outside_torch(True)) for module in both),
+        *(Patch(module, "is_available", is_available) for module in both),
         *(
             Patch(module, name, returning(Queue()), True)
             for module in both
