@@ -3,6 +3,7 @@
   samestep doctor --json good.json
   samestep doctor --against good.json
   torchrun --nnodes 2 --nproc-per-node 8 ... -m samestep doctor
+  srun --nodes 2 --ntasks-per-node 8 samestep doctor
 
 Exit codes: 0 no error found, 1 an error, 2 wrong usage, 3 inconclusive.
 """
@@ -16,6 +17,7 @@ from pathlib import Path
 from samestep.cli import output
 from samestep.doctor.examine import DEADLINE_SECONDS, examine, under_launcher
 from samestep.doctor.report import compare_machines
+from samestep.doctor.tasks import as_torchrun_would_tell
 from samestep.errors import UsageError
 from samestep.render.json import from_json
 
@@ -36,6 +38,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    os.environ.update(as_torchrun_would_tell())
     frameworks = _frameworks(arguments.framework)
     if not arguments.timeout > 0:
         raise UsageError(f"--timeout must be more than 0, not {arguments.timeout:g}")
@@ -58,7 +61,7 @@ def _frameworks(chosen: str | None) -> list[str]:
     if under_launcher():
         # TensorFlow's tests hold all of a machine's devices in one process, so they have no place under torchrun.
         if chosen == "tensorflow":
-            raise UsageError("TensorFlow is tested on one machine at a time: start the doctor without torchrun")
+            raise UsageError("TensorFlow is tested on one machine at a time: start the doctor without a launcher")
         wanted = ["torch"]
     installed = [name for name in wanted if find_spec(name)]
     if not installed:

@@ -55,6 +55,8 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.on_fault, arguments.every, os.path.abspath(arguments.log), board, arguments.hang_seconds
     )
     status, report = run_job(parse(arguments.command[arguments.command[:1] == ["--"] :]), settings)
+    if report is None:
+        return status
     print(f"samestep: {report.verdict}: {headline(report)}", file=sys.stderr)
     try:
         output.save(report, arguments.json, arguments.html)

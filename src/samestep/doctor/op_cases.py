@@ -44,6 +44,8 @@ class OpCase:
             expected = self.exactly()
         except self.errors as error:
             yield Flaw("quirk", f"{case}, it fails on the CPU: {_first_line(error)}")
+            if self.layout != "empty":  # there is nothing to hold the device against
+                yield Flaw("lacking", self.dtype)
             return
         try:
             difference = self._difference(self.on_device(), expected)

@@ -52,6 +52,8 @@ def _reason(visit: Visit) -> str:
         return f"{visit.not_started[0]} could not be started"
     if untested := {done.trial.where for done in visit.done("op")} - set(visit.tested("op")):
         return f"this build of the framework can run no op on {', '.join(sorted(untested))}"
+    if visit.done("collective") and not visit.tested("collective"):
+        return "this build of the framework can run no collective"
     return ""
 
 
@@ -66,7 +68,7 @@ def _out_of_reach(visit: Visit) -> Iterator[Skipped]:
     if visit.num_gpus == 1:
         yield Skipped("links between GPUs, and ops from a non-default one", "only one GPU")
     if not visit.across_machines:
-        yield Skipped("links between machines", "start the doctor under torchrun")
+        yield Skipped("links between machines", "start the doctor under torchrun or srun")
     if visit.num_gpus:
         yield from (Skipped(name, UNREADABLE) for name in BUS_SETTINGS if visit.machine.get(name) == UNREADABLE)
     yield Skipped(CAVEAT)

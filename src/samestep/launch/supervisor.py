@@ -47,16 +47,17 @@ def supervise(
         if last_news > last_report or time.monotonic() - last_report > PROGRESS_SECONDS:
             last_report = time.monotonic()
             progress(recording, last_report - began)
+            if problem := unobserved.problem(recording, keeper.pid, command_is_python):
+                return Run(recording, problem)
         deaths = recording.everywhere(ThreadFailure)
         if deaths and min(quiet, idleness.seconds(keeper.pid)) > DEAD_THREAD_SECONDS:
             problem = f"a thread crashed before step {deaths[0].step}, and the script has done nothing since"
             return Run(recording, problem, deaths[0].traceback, crashed=True)
         if keeper_died:
             return Run(recording, "the command could not be started or supervised", log_tail(folder))
-        if problem := unobserved.problem(recording, keeper.pid, command_is_python):
-            return Run(recording, problem)
         if run := ending(Poll(recording, statuses, gone, quiet)):
-            return run
+            problem = unobserved.problem(recording, keeper.pid, command_is_python)
+            return Run(recording, problem) if problem else run
         if time.monotonic() - began > timeout:
             return _timed_out(recording, timeout)
 

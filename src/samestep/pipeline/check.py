@@ -17,6 +17,7 @@ from samestep.launch.runner import Runner
 from samestep.launch.supervisor import STALLED, Run
 from samestep.pipeline import crashes, edits, kept
 from samestep.pipeline.crashes import Trouble
+from samestep.pipeline.gpu_failures import FailedOnGpus
 from samestep.pipeline.lab import Laboratory
 from samestep.pipeline.options import Options
 from samestep.pipeline.reference import Search
@@ -88,7 +89,13 @@ class Check:
 
     def run(self) -> Report:
         with np.errstate(all="ignore"):  # masks of -inf and NaNs are among the things that we measure
-            return self._record()
+            try:
+                return self._record()
+            except FailedOnGpus as failure:
+                self._options, self._evidence = replace(self._options, device="cpu"), None
+                self._runs = Runs(self._options, self._runs.launcher)
+                self._runs.altered.append(f"{failure}, so the check was repeated on virtual GPUs")
+                return self._record()
 
     def so_far(self) -> Report:
         """For a check that was interrupted."""

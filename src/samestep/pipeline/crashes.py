@@ -5,6 +5,7 @@ import re
 from dataclasses import dataclass
 
 from samestep.launch.supervisor import Run
+from samestep.pipeline import gpu_failures
 from samestep.pipeline.runs import Runs, last_line
 from samestep.recording.events import EMULATED, Skip
 from samestep.recording.reader import Recording
@@ -16,6 +17,7 @@ NO_ROOM = re.compile(rf"OSError: \[Errno ({errno.ENOSPC}|{errno.EDQUOT}|{errno.E
 PATIENCE_FACTOR = 2
 PATIENCE_SECONDS = 20
 ERROR_LENGTH = 600  # the end of a traceback, without the frames that led to it
+QUOTED_LENGTH = 120
 REPORT = "This is a fault in samestep, and says nothing about the script: please report it"
 
 
@@ -30,6 +32,15 @@ class Trouble:
 
 def attribute(run: Run, runs: Runs, source: Recording | None = None) -> Trouble:
     """`source` is the recording that the run replayed on one rank, if it did."""
+    if how := gpu_failures.of_the_devices(run):
+        return Trouble(f"{how}, which says nothing about the script. Use --device cpu or auto", run.output, ours=True)
+    trouble = _attribute(run, runs, source)
+    if trouble.ours and not NO_ROOM.search(last_line(run)):
+        runs.give_up_gpus(run, f"samestep failed on the GPUs, with {last_line(run)[:QUOTED_LENGTH]!r}")
+    return trouble
+
+
+def _attribute(run: Run, runs: Runs, source: Recording | None) -> Trouble:
     one_rank = source is not None
     step = max((event.step for process in run.recording.processes for event in process.events[-1:]), default=1)
     seconds = min(runs.options.timeout, PATIENCE_FACTOR * run.seconds + PATIENCE_SECONDS)
@@ -41,7 +52,7 @@ def attribute(run: Run, runs: Runs, source: Recording | None = None) -> Trouble:
     problem = run.problem if last_line(control) == last_line(run) else control.problem
     # The ranks ran on the same stand-ins, so those are not what stops one rank.
     if one_rank or EMULATED not in control.recording.notes("altered"):
-        needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-ERROR_LENGTH:]) and not _on_real_gpus(run)
+        needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-ERROR_LENGTH:]) and not gpu_failures.used_gpus(run)
         return Trouble(
             _needs_a_gpu(problem) if needs_gpu else f"{problem}, and does so with samestep's observers off", output
         )
@@ -84,7 +95,3 @@ def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Trouble:
 
 def _needs_a_gpu(problem: str) -> str:
     return f"{problem}. It needs CUDA code that cannot be emulated; one real GPU is enough for the check"
-
-
-def _on_real_gpus(run: Run) -> bool:
-    return any(rank.machine.get("device") != "cpu" for rank in run.recording.ranks)

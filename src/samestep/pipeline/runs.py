@@ -8,7 +8,7 @@ from samestep.analysis import collectives, efforts, ignoring, replicas
 from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
 from samestep.launch.supervisor import Run
-from samestep.pipeline import schedulers
+from samestep.pipeline import gpu_failures, schedulers
 from samestep.pipeline.options import Options
 from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
 from samestep.recording.plan import Changes, Plan, Precision
@@ -56,7 +56,7 @@ class Runs:
         seconds = min(self.options.timeout, self._recording_seconds + FURTHER_SECONDS)
         run = self.launcher.run(Job(self.options.command, plan), "running on to the first evaluation or save", seconds)
         self._plans[run.recording.folder.name] = self.plan
-        return self._without_ignored(run)
+        return self._accept(run)
 
     def _with_a_scheduler(self, first: Run, plan: Plan) -> tuple[Run, Plan]:
         for scheduler in schedulers.worth_trying(first, self.options.command):
@@ -98,7 +98,7 @@ class Runs:
         reference = Job(self.single, replace(plan, mode="reference", world_size=1, shorten=True))
         run = self.launcher.run(Job(self.options.command, plan), title, seconds, then=[reference])
         self.tensor_names = ignoring.tensor_names(run.recording)
-        return self._without_ignored(run)
+        return self._accept(run)
 
     def replay_job(self, side: Side, source: Recording, steps: range, changes: Changes) -> Job:
         name = source.folder.name
@@ -109,7 +109,7 @@ class Runs:
         return Job(self.single, replace(plan, mode="reference", world_size=1, first_seed=next(iter(seeds), None)))
 
     def run(self, job: Job, title: str, then: Sequence[Job] = ()) -> Run:
-        return self._without_ignored(self.launcher.run(job, title, then=then))
+        return self._accept(self.launcher.run(job, title, then=then))
 
     def crash_control(
         self, level: Literal["unobserved", "plain"], last_step: int, seconds: float, source: Recording | None
@@ -121,7 +121,14 @@ class Runs:
         title = "running it unobserved" if level == "unobserved" else "running it without virtual GPUs"
         return self.launcher.run(replace(job, plan=replace(job.plan, crash_control=level)), title, seconds)
 
-    def _without_ignored(self, run: Run) -> Run:
+    def give_up_gpus(self, run: Run, how: str) -> None:
+        """Ends this attempt, if the check may be repeated on virtual GPUs."""
+        if self.options.device == "auto" and gpu_failures.used_gpus(run):
+            raise gpu_failures.FailedOnGpus(how)
+
+    def _accept(self, run: Run) -> Run:
+        if how := gpu_failures.of_the_devices(run):
+            self.give_up_gpus(run, how)
         return replace(run, recording=ignoring.without(run.recording, self.options.ignore))
 
 

@@ -26,6 +26,9 @@ class Sites:
         self._root = os.path.join(root, "")
         self._began = began
         self.user_file = cache(self._user_file)
+        self.waiting_frame: FrameType | None = (
+            None  # of the call that another thread works for, as CUDA's backward does
+        )
 
     def _user_file(self, filename: str) -> str | None:
         """The name to show for a file, or None if it is a library's."""
@@ -52,7 +55,10 @@ class Sites:
         return [Site(self.user_file(frame.f_code.co_filename) or "", frame.f_lineno) for frame in self.frames()]
 
     def here(self) -> Site | None:
-        frame: FrameType | None = sys._getframe(1)
+        site = self._site_from(sys._getframe(1))
+        return site if (site and site.file) or not self.waiting_frame else self._site_from(self.waiting_frame)
+
+    def _site_from(self, frame: FrameType | None) -> Site | None:
         library = None
         while frame:
             filename = frame.f_code.co_filename

@@ -74,6 +74,8 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield finding
     if evidence.first.machine.get("device") == "cpu":
         yield Skipped("GPU kernels and NCCL", "no GPU used")
+    elif () in (RECOMPUTE_NAN.result(evidence), RECOMPUTE_OUTPUT.result(evidence)):
+        yield Skipped("the GPU's kernel for the first op that differs", "the CPU has none to hold it against")
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:

@@ -1,7 +1,7 @@
 """Runs the user's function on this rank's part of a batch: tower by tower, and micro-batch by micro-batch."""
 
 from collections.abc import Callable, Generator
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from samestep.towers import batches, collectives
 from samestep.towers.batches import Shares
 from samestep.towers.coupling import Coupling
 from samestep.towers.loader import Placement, shares_of
+from samestep.towers.losses import LossesByRow
 from samestep.towers.seeding import derive, seeded
 
 Function = Callable[[nn.Module, Any], Any]
@@ -24,6 +25,7 @@ class MicroBatchResult:
     result: Any
     last: bool
     counts: bool  # false for a stand-in sample
+    is_coupled: bool  # its backward pass may have collectives
 
 
 @dataclass
@@ -53,10 +55,16 @@ class Forward:
         pieces = self._micro_batches(_rows_of_tower(batch, shares, tower))
         with seeded(derive(*key, tower), self.device), self.coupling.active():
             for index, piece in enumerate(pieces, start=1):
-                with torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext():
+                with self._precision(), self._determinism():
                     result = function(self.model, batches.to_device(piece, self.device))
                 self.coupling.announce()
-                yield MicroBatchResult(result, last=index == len(pieces), counts=not idle)
+                yield MicroBatchResult(result, index == len(pieces), not idle, is_coupled=bool(self.coupling.sent))
+
+    def _precision(self) -> AbstractContextManager[Any]:
+        return torch.autocast(self.device.type, self.autocast) if self.autocast else nullcontext()
+
+    def _determinism(self) -> AbstractContextManager[Any]:
+        return LossesByRow() if self.placement.fixed and self.device.type == "cuda" else nullcontext()
 
     def _micro_batches(self, batch: Any) -> list[Any]:
         limit = self.micro_batch

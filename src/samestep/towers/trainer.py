@@ -83,8 +83,10 @@ class Towers:
         num_towers = towers or self.world_size
         placement = Placement(num_towers, batches.share(num_towers, self.world_size, self.rank), fixed=bool(towers))
         self._forward = Forward(model, placement, self.device, micro_batch, autocast)
-        # Gradients get a group of their own, since they overlap with the backward collectives of BatchNorm.
-        self._group = dist.new_group() if self.world_size > 1 and not towers else None
+        # Gradients overlap with the backward collectives of BatchNorm, in a group of their own. NCCL may deadlock
+        # with two groups at work, so there they wait until such a pass is over.
+        self._over_nccl = self.world_size > 1 and (dist.get_backend() == "nccl" or self.device.type == "cuda")
+        self._group = dist.new_group() if self.world_size > 1 and not towers and not self._over_nccl else None
         self._reducer: Buckets | Tree | None = None
         self._loaders: list[Loader] = []
         self._loader_states: list[dict[str, Any]] = []
@@ -202,7 +204,7 @@ class Towers:
             with closing(pieces):
                 for piece in pieces:
                     total, count = sum_and_count(piece.result, "loss")
-                    if piece.last:
+                    if piece.last and not (self._over_nccl and piece.is_coupled):
                         reducer.before_last_backward()
                     if getattr(total, "requires_grad", False):
                         total.backward(torch.full_like(total, self._loss_scale if piece.counts else 0.0))

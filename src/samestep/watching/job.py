@@ -10,19 +10,24 @@ from pathlib import Path
 from samestep.findings import Report
 from samestep.launch.command import Command, search_path
 from samestep.launch.environment import BOOT
+from samestep.recording.cluster import LAUNCHERS
 from samestep.render.json import from_json
-from samestep.watching.settings import WATCH_VARIABLE, Settings
+from samestep.watching.settings import OF_OTHER_RANKS, WATCH_VARIABLE, Settings
 
 NOTHING = (
     "no optimizer step was seen here. With several machines, the report is on rank 0's. "
     "In TensorFlow, only fit and strategy.run are watched"
 )
+OF_A_TASK = ("SLURM_STEP_ID", "OMPI_COMM_WORLD_RANK")
 PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT)
 
 
-def run_job(command: Command, settings: Settings) -> tuple[int, Report]:
-    """The job's exit code, as a shell would give it, and the report."""
-    with tempfile.TemporaryDirectory(prefix="samestep-") as folder:
+def run_job(command: Command, settings: Settings) -> tuple[int, Report | None]:
+    """The job's exit code, as a shell would give it, and the report, unless another of a scheduler's tasks has it."""
+    # A scheduler may start rank 0 on another machine, which has the working folder too, but a /tmp of its own.
+    starts_tasks = command.program in LAUNCHERS or ("SLURM_JOB_ID" in os.environ and not command.is_python)
+    shared = os.getcwd() if starts_tasks and os.access(".", os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix=".samestep-", dir=shared) as folder:
         report = Path(folder, "report.json")
         environment = {
             **os.environ,
@@ -40,8 +45,18 @@ def run_job(command: Command, settings: Settings) -> tuple[int, Report]:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, pass_on)
         status = job.wait()
+        if (
+            any(name in os.environ for name in OF_A_TASK)
+            and not report.exists()
+            and Path(f"{report}{OF_OTHER_RANKS}").exists()
+        ):
+            return _as_in_a_shell(status), None
         found = from_json(report.read_text()) if report.exists() else Report("inconclusive", "watch", reason=NOTHING)
-    return 128 - status if status < 0 else status, replace(found, invocation=str(command))
+    return _as_in_a_shell(status), replace(found, invocation=str(command))
+
+
+def _as_in_a_shell(status: int) -> int:
+    return 128 - status if status < 0 else status
 
 
 def _in_foreground() -> bool:

@@ -4,6 +4,7 @@ import json
 import sys
 import time
 from collections import deque
+from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -33,7 +34,7 @@ class Point(NamedTuple):
 
 class Journal:
     def __init__(
-        self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: tuple[str, ...]
+        self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: Collection[str]
     ) -> None:
         self._settings = settings
         self._world_size = world_size
@@ -119,7 +120,7 @@ class Journal:
         elif not num_checks:
             reason = "no optimizer step was seen on all ranks"
         skipped = [
-            *map(Skipped, self._unwatched),
+            *map(Skipped, list(self._unwatched)),
             Skipped("whether the step equals one device's", "use `samestep check`"),
         ]
         if self._world_size == 1:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections import OrderedDict, deque
+from collections.abc import Collection
 from dataclasses import replace
 
 from samestep.analysis.collectives import sum_tolerance
@@ -31,7 +32,7 @@ STOPPED = 1  # the exit status of a job that we stop
 
 class Judge:
     def __init__(
-        self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: tuple[str, ...] = ()
+        self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: Collection[str] = ()
     ) -> None:
         self._settings = settings
         self._world_size = world_size

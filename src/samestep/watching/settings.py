@@ -8,6 +8,7 @@ from samestep.errors import UsageError
 WATCH_VARIABLE = "SAMESTEP_WATCH"
 DEFAULT_LOG = "samestep-watch.jsonl"
 DEFAULT_HANG_SECONDS = 300.0
+OF_OTHER_RANKS = ".others"  # ends the name of a mark beside the report, which the ranks other than 0 leave
 ON_FAULT = ("warn", "stop")
 
 

@@ -59,13 +59,16 @@ class Worker(Reporter):
         self.gpus = [torch.device("cuda", index) for index in range(num_gpus)]
 
     def compute(self, own_only: bool) -> None:
-        """Under a launcher each rank tests its own GPU. GPU 0 stays current, so the others run as non-default."""
+        """Under a launcher the ranks share out the GPUs. GPU 0 stays current, so the others run as non-default."""
         in_tf32 = not _switch_off_tf32() and bool(self.gpus)
         cpu = torch.device("cpu")
         own = self.gpus
-        if own_only:
-            local_rank = int(os.environ.get("LOCAL_RANK", "0"))
-            own = self.gpus[local_rank : local_rank + 1]
+        if own_only and own:  # a scheduler may show each task only its own
+            local_rank, local_size = (
+                int(os.environ.get("LOCAL_RANK", "0")),
+                int(os.environ.get("LOCAL_WORLD_SIZE", "1")),
+            )
+            own = self.gpus[local_rank % len(own) :: local_size]
         forced = {machine.TF32: machine.FORCED} if in_tf32 else {}
         self.say(Survey(self.rank, {**self._software(), **machine.describe(), **forced}, len(self.gpus)))
         for device in own or [cpu]:

@@ -178,8 +178,17 @@ def _own_rows(array: np.ndarray, held: Any, weight: torch.Tensor) -> np.ndarray 
 
 
 def _is_number(value: Any) -> bool:
-    """Reading one from a GPU would make the step wait."""
-    return isinstance(value, NUMBERS) or (isinstance(value, torch.Tensor) and value.is_cpu and value.numel() == 1)
+    return isinstance(value, NUMBERS) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def settings_on_host(engine: Engine) -> GroupSettings:
+    """Without those that are held on a GPU, since reading them would make the step wait."""
+
+    def on_host(group: Group) -> Group:
+        own = {key: value for key, value in group.items() if key != "params"}
+        return {key: value for key, value in own.items() if all(tensor.is_cpu for tensor in tensors_in(value))}
+
+    return tuple(_numbers(on_host(group)) for group in engine.optimizer.param_groups)
 
 
 def _numbers(group: Group) -> dict[str, float]:

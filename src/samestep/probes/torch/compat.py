@@ -34,6 +34,10 @@ FSDP_UNSHARD = f"{FSDP2}._fsdp_param", "FSDPParam.to_unsharded"
 FSDP_PRECISION = f"{FSDP2}._fsdp_api", "MixedPrecisionPolicy.__init__"
 OLD_FSDP_STREAMS = "torch.distributed._composable.fsdp._fsdp_param_group"
 SCALER = "torch.amp" if SCALES_ON_CPU else "torch.cuda.amp"  # the module of GradScaler
+GROUP_SHUTDOWNS = [
+    ("torch.distributed", "ProcessGroup.shutdown"),
+    (dist.distributed_c10d.__name__, "_shutdown_backend"),
+]
 MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 

@@ -13,7 +13,7 @@ from samestep.probes.session import Session
 from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
-from samestep.probes.torch.alter.devices import Devices, generator_class
+from samestep.probes.torch.alter.devices import Devices, ExistingDevices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
 from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
@@ -23,6 +23,7 @@ from samestep.probes.torch.alter.libraries import libraries
 from samestep.probes.torch.alter.lightning_epochs import lightning_epochs
 from samestep.probes.torch.alter.model_names import match_names
 from samestep.probes.torch.alter.precision import precision, show_recurrent_dropout
+from samestep.probes.torch.alter.real_gpus import real_gpus
 from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.alter.replay_update import HandOver
@@ -87,6 +88,9 @@ def _adapt(session: Session, devices: Devices) -> None:
     torch.Generator = generator_class(devices)
     if devices.virtual:
         session.apply(virtual_gpus(session, devices))
+    else:
+        session.apply(real_gpus())
+        ExistingDevices(devices).__enter__()
     session.apply(DataParallel(session, devices).patches())
     session.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:
@@ -141,7 +145,7 @@ def _observe(session: Session, devices: Devices) -> None:
     on_entering: list[Callable[[torch.nn.Module], None]] = [generator_states.step_has_its_data]
     on_entering.append(FirstSeed(session).state)
     if not devices.virtual:
-        on_entering.append(partial(show_recurrent_dropout, session))
+        on_entering += [devices.note_model, partial(show_recurrent_dropout, session)]
     if fixed:
         after_fetch.append(fixed.reseed)
     if replay:

@@ -3,6 +3,7 @@
 import atexit
 import math
 import os
+import sys
 import time
 from collections import deque
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import torch.distributed as dist
 
 from samestep.engines.lifecycle import LiveEngines, attach_engines
 from samestep.engines.protocol import Engine, Listener
-from samestep.engines.torch.optimizer import existing
+from samestep.engines.torch.optimizer import existing, settings_on_host
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
@@ -116,10 +117,12 @@ class Hooks(Listener):
             return original(tensors, *args, **kwargs)
         hook = self._guarded(self._before_backward, tensors)
         self._traffic.in_backward = True
+        self._sites.waiting_frame = sys._getframe()
         try:
             return original(tensors, *args, **kwargs)
         finally:
             self._traffic.in_backward = False
+            self._sites.waiting_frame = None
             if hook:
                 hook.remove()
             self._guarded(self._traffic.settle)
@@ -204,7 +207,7 @@ class Hooks(Listener):
         if measure.step <= FIRST_STEPS or self._num_checks % STATE_EVERY == 0:
             slots = [(name, slot) for name, own in engine.state().items() for slot in own.values()]
             measure.tables["state"] = _table((name, slot) for name, slot in slots if _is_array(slot))
-        measure.facts = replace(measure.facts, settings=engine.settings(), site=self._sites.here())
+        measure.facts = replace(measure.facts, settings=settings_on_host(engine), site=self._sites.here())
 
     def _conclude(self) -> None:
         measure = self._measure

@@ -10,6 +10,7 @@ import time
 import traceback
 from collections import deque
 from contextlib import suppress
+from pathlib import Path
 
 import torch
 import torch.distributed as dist
@@ -19,7 +20,8 @@ from samestep.watching import messages
 from samestep.watching.judge import STOPPED, Judge
 from samestep.watching.measure import Measure
 from samestep.watching.messages import Answer, Frame, Orders, Position, Request, Status, StepSummary
-from samestep.watching.settings import Settings
+from samestep.watching.settings import OF_OTHER_RANKS, Settings
+from samestep.watching.torch.scan import LEFT_OUT
 from samestep.watching.torch.traffic import Traffic
 
 BEAT_SECONDS = 0.25  # between rounds of talk: rare enough to cost the job nothing
@@ -49,7 +51,10 @@ class Link:
             "framework": f"torch {torch.__version__}",
             "backend": str(dist.get_backend()) if together else "none",
         }
-        self._judge = Judge(settings, self.world_size, machine) if self.rank == 0 else None
+        self._judge = Judge(settings, self.world_size, machine, LEFT_OUT) if self.rank == 0 else None
+        if self.rank and settings.report:
+            with suppress(OSError):  # the folder may be on another machine
+                Path(settings.report + OF_OTHER_RANKS).touch()
         self._measures: queue.Queue[Measure] = queue.Queue(maxsize=MAX_QUEUED)
         self._main = threading.get_ident()
         self._pid = os.getpid()

@@ -11,6 +11,7 @@ from samestep.watching.measure import ROW, Scan
 from samestep.watching.torch.device_reads import read_on_device
 
 HALF_PIECE = 1 << 18  # half-precision values are widened this many at a time
+LEFT_OUT: dict[str, None] = {}  # what this process could not read so far, for the report
 NOTHING = torch.empty(0, device="cpu")
 
 
@@ -22,6 +23,8 @@ def dense(tensor: torch.Tensor) -> torch.Tensor:
     tensor = compat.local(tensor)
     if compat.is_wrapper(tensor):  # such as quantised state, which has no memory of its own
         parts = [dense(part).detach().view(-1).view(torch.uint8) for part in compat.wrapped_tensors(tensor)]
+        kind = type(tensor).__name__
+        LEFT_OUT[f"NaNs in tensors of type {kind}" if parts else f"tensors of type {kind}, which cannot be read"] = None
         return torch.cat([part for part in parts if part.device == parts[0].device]) if parts else NOTHING
     if tensor.is_sparse:
         return dense(tensor.detach().coalesce().values())

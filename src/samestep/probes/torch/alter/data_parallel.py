@@ -28,12 +28,16 @@ class DataParallel:
             dim: int = 0,
         ) -> None:
             nn.Module.__init__(wrapper)
-            wrapper.module, wrapper.dim, wrapper.output_device = module, dim, 0
+            wrapper.module, wrapper.dim = module, dim
             wrapper.device_ids = list(device_ids or range(self._session.num_devices))
-            wrapper.src_device_obj = self._devices.place(0)
+            wrapper.output_device = wrapper.device_ids[0] if output_device is None else output_device
+            wrapper.src_device_obj = self._devices.place(wrapper.device_ids[0])
+            if len(wrapper.device_ids) == 1:
+                module.to(wrapper.src_device_obj)
 
         def forward(original: Original, wrapper: nn.DataParallel, *args: Any, **kwargs: Any) -> Any:
-            return self._run(wrapper.module, args, kwargs, wrapper.device_ids, wrapper.dim)
+            outputs = self._run(wrapper.module, args, kwargs, wrapper.device_ids, wrapper.dim)
+            return self._moved(outputs, wrapper.output_device)
 
         def functional(
             original: Original,
@@ -45,7 +49,8 @@ class DataParallel:
             module_kwargs: Any = None,
         ) -> Any:
             args = inputs if isinstance(inputs, tuple) else (inputs,)
-            return self._run(module, args, module_kwargs or {}, device_ids or range(self._session.num_devices), dim)
+            outputs = self._run(module, args, module_kwargs or {}, device_ids or range(self._session.num_devices), dim)
+            return outputs if output_device is None else self._moved(outputs, output_device)
 
         return [
             Patch("torch.nn", "DataParallel.__init__", construct),
@@ -53,9 +58,13 @@ class DataParallel:
             Patch("torch.nn.parallel", "data_parallel", functional),
         ]
 
+    def _moved(self, value: Any, device: Any) -> Any:
+        placed = "cpu" if device == -1 else self._devices.place(device)
+        return map_tensors(lambda _, tensor: tensor.to(placed), value)
+
     def _run(self, module: nn.Module, args: Any, kwargs: Any, device_ids: Any, dim: int) -> Any:
-        session, device = self._session, self._devices.place(0)
-        arguments = map_tensors(lambda _, tensor: tensor.to(device), (args, kwargs))
+        session = self._session
+        arguments = self._moved((args, kwargs), device_ids[0])  # where the script has put the module
         num_towers = 1 if session.is_reference else len(device_ids)
         if num_towers == 1:
             return module(*arguments[0], **arguments[1])

@@ -10,7 +10,7 @@ import torch
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import called_by
-from samestep.recording.events import DEVICE, EMULATED
+from samestep.recording.events import DEVICE, EMULATED, SHARED_GPUS
 
 FACTORIES = (
     "arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like "
@@ -22,7 +22,7 @@ METHODS = ("new_empty", "new_full", "new_ones", "new_tensor", "new_zeros")
 PER_DEVICE = (
     "set_device synchronize current_stream default_stream get_device_name get_device_properties "
     "get_device_capability memory_allocated max_memory_allocated memory_reserved max_memory_reserved mem_get_info "
-    "reset_peak_memory_stats memory_stats"
+    "reset_peak_memory_stats memory_stats get_rng_state memory_summary"
 ).split()
 
 
@@ -54,7 +54,7 @@ class Devices:
         return not self.num_real
 
     @property
-    def _are_shared(self) -> bool:
+    def are_shared(self) -> bool:
         """Each emulated machine counts its GPUs from the first."""
         return not self.virtual and (self.num_real < self._session.num_devices or self._session.num_nodes > 1)
 
@@ -64,9 +64,9 @@ class Devices:
             self._session.state(DEVICE, self.description)
         if self.virtual:
             self._session.note("altered", EMULATED)
-        elif self._are_shared:
+        elif self.are_shared:
             self._session.note("altered", f"{self._session.num_devices} ranks shared {self.num_real} GPU(s)")
-            self._session.note("unchecked", "peer-to-peer copies (ranks that share a GPU talk over sockets)")
+            self._session.note("unchecked", SHARED_GPUS)
 
     def place(self, device: Any) -> Any:
         """Where a tensor meant for `device` goes. Anything that does not name a GPU comes back unchanged."""
@@ -75,13 +75,20 @@ class Devices:
         if not isinstance(device, (str, torch.device)) or not str(device).startswith("cuda"):
             return device
         self.used()
-        if self.virtual:
-            return torch.device("cpu")
-        index = torch.device(device).index
-        return torch.device("cuda") if index is None else torch.device("cuda", index % self.num_real)
+        return torch.device("cpu") if self.virtual else self.existing(torch.device(device))
+
+    def existing(self, device: torch.device) -> torch.device:
+        """The real GPU that stands for this one."""
+        is_beyond = device.type == "cuda" and (device.index or 0) >= self.num_real
+        return torch.device("cuda", device.index % self.num_real) if is_beyond else device
+
+    def note_model(self, model: torch.nn.Module) -> None:
+        """Native code can put a model on a GPU without passing `place`."""
+        if not self.in_use and any(parameter.device.type == "cuda" for parameter in model.parameters()):
+            self.used()
 
     def before_communicating(self, rank: int) -> None:
-        if self._are_shared:
+        if self.are_shared:
             # NCCL refuses two ranks on one GPU unless it takes them for different machines.
             os.environ.update(NCCL_HOSTID=f"{socket.gethostname()}-{rank}", NCCL_IB_DISABLE="1")
 
@@ -106,7 +113,7 @@ class Devices:
                 Patch("torch.accelerator", n, self._first_argument, True)
                 for n in ("set_device_index", "set_device_idx")
             ]
-            patches += [Patch("torch.cuda", "device.__init__", self._to)]
+            patches += [Patch("torch.cuda", name, self._to) for name in ("device.__init__", "set_rng_state")]
         return patches
 
     def _count(self, original: Original) -> int:
@@ -162,6 +169,18 @@ class DeviceNumbers(torch.overrides.TorchFunctionMode):
         if function is torch.device and len(args) == 1 and type(args[0]) is int:
             return torch.device("cuda", args[0])
         return function(*args, **(kwargs or {}))
+
+
+class ExistingDevices(torch.overrides.TorchFunctionMode):
+    """Where ranks share GPUs, each `torch.device` names one that exists. So it equals its tensors' `device`."""
+
+    def __init__(self, devices: Devices) -> None:
+        super().__init__()
+        self._devices = devices
+
+    def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        result = function(*args, **(kwargs or {}))
+        return self._devices.existing(result) if function is torch.device else result
 
 
 def generator_class(devices: Devices) -> type:

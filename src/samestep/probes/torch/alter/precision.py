@@ -55,10 +55,13 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
         return original(*args, **kwargs)
 
     def attention(original: Original, *args: Any, **kwargs: Any) -> torch.Tensor:
-        """Fused kernels draw their dropout masks out of sight."""
-        if not kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+        """Fused kernels draw their dropout masks out of sight, and most exist for half precision on a GPU only."""
+        if on_gpu and kwargs.get("dropout_p", args[4] if len(args) > 4 else 0):
+            session.note("altered", "attention with dropout ran unfused, so that its masks can be replayed")
+        elif not torch.backends.cuda.math_sdp_enabled():
+            session.note("altered", "attention ran unfused, though the script allows only fused kernels")
+        else:
             return original(*args, **kwargs)
-        session.note("altered", "attention with dropout ran unfused, so that its masks can be replayed")
         with compat.unfused_attention():
             return original(*args, **kwargs)
 
@@ -73,7 +76,7 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
             Patch("torch.amp", "autocast.__exit__", leave),
             Patch("torch", "is_autocast_enabled", is_enabled),
         ]
-    if on_gpu and not session.plan.crash_control:
+    if not on_gpu or not session.plan.crash_control:
         patches.append(Patch("torch.nn.functional", "scaled_dot_product_attention", attention))
     return patches
 

@@ -86,6 +86,9 @@ class Collectives:
         result = call()
         if (work := c10d.work_of(result)) is not None:
             work.wait()
+        # NCCL's wait holds up only the GPU's queue, and a synchronous call has no handle at all.
+        for device in {tensor.device for tensor in [*sent, *received] if tensor.device.type == "cuda"}:
+            torch.cuda.current_stream(device).synchronize()
         session.emit(_completed(session.step, entered, received))
         session.in_collective = False
         return result

@@ -17,6 +17,8 @@ from samestep.probes.torch.tensors import to_array
 from samestep.recording.events import Stage
 from samestep.recording.store import digest, sample_digest
 
+_first_of_kind: dict[str, torch.device] = {}
+
 
 class _CompactPickler(pickle.Pickler):
     def reducer_override(self, value: Any) -> Any:
@@ -27,8 +29,10 @@ class _CompactPickler(pickle.Pickler):
 
 
 def _rebuild(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+    """Each rank may hold its samples on its own GPU. A replay takes all to the first that it meets, which is its own."""
+    words = array.view(np.int16) if dtype == torch.bfloat16 else array
     with compat.unobserved():
-        return torch.from_numpy(array.copy()).view(dtype).to(device)
+        return torch.from_numpy(words.copy()).view(dtype).to(_first_of_kind.setdefault(device.type, device))
 
 
 def freeze(value: Any) -> bytes | None:

@@ -8,6 +8,7 @@ import torch
 
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
+from samestep.probes.torch.cpu_forms import is_repeatable
 from samestep.probes.torch.tensors import from_array, summarise, tensors_in, to_array
 from samestep.recording import names
 from samestep.recording.events import MAX_REDUCTIONS_PER_STEP, Blob, Op, Scaling, Site
@@ -95,7 +96,7 @@ class Tracer:
             operands=summaries,
             constants=tuple(value for value in args if isinstance(value, float)),
             stored=self._store(origin, saved_call, outputs[0]),
-            recomputable=torch.Tag.nondeterministic_seeded not in op.tags,
+            recomputable=is_repeatable(op, args, kwargs),
         )
         for output in outputs:
             self._producers[compat.storage_key(output)] = self._number

@@ -1,0 +1,33 @@
+"""Tells when a run failed on real GPUs for a reason that virtual ones do not have."""
+
+import re
+
+from samestep.launch.supervisor import STALLED, Run
+from samestep.recording.events import DEVICE, SHARED_GPUS, Setting
+
+OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|Cuda)\b.{0,40}out of memory|OutOfMemoryError|_ALLOC_FAILED|OOM when allocating")
+OF_SHARING = re.compile(r"NCCL|nccl|invalid device ordinal|Invalid device id|busy or unavailable")
+ERROR_LENGTH = 3000  # torch follows the error with a long piece of advice
+NO_MEMORY = "the GPUs ran out of memory"
+
+
+class FailedOnGpus(Exception):
+    """Its message says how."""
+
+
+def used_gpus(run: Run) -> bool:
+    named = any(entry.name == DEVICE for entry in run.recording.everywhere(Setting))
+    return named or any("cuda" in rank.machine.get("device", "") for rank in run.recording.ranks)
+
+
+def of_the_devices(run: Run) -> str:
+    """The reference holds all ranks' samples in float32, and ranks may share a GPU, so neither is the script's doing."""
+    if not run.problem or not used_gpus(run):
+        return ""
+    error = run.output[-ERROR_LENGTH:] if run.crashed else ""
+    if OUT_OF_MEMORY.search(error):
+        return NO_MEMORY
+    are_shared = SHARED_GPUS in run.recording.notes("unchecked")
+    if are_shared and (run.problem == STALLED or OF_SHARING.search(error)):
+        return "the ranks failed while they shared a GPU"
+    return ""
