@@ -52,7 +52,7 @@ def tower(images: tf.Tensor, labels: tf.Tensor) -> tf.Tensor:
         loss = tf.reduce_sum(tf.where(valid, each, 0.0)) / tf.maximum(global_count, 1.0)
     # 6. Clip the sum. The optimizer sums once more, so each tower hands it a share.
     clipped, _ = tf.clip_by_global_norm(context.all_reduce("SUM", tape.gradient(loss, weights)), MAX_NORM)
-    optimizer.apply([gradient / context.num_replicas_in_sync for gradient in clipped], weights)
+    optimizer.apply_gradients(zip([gradient / context.num_replicas_in_sync for gradient in clipped], weights))
     return loss
 
 

@@ -21,7 +21,7 @@ def used_gpus(run: Run) -> bool:
 
 
 def of_the_devices(run: Run) -> str:
-    """The reference holds all ranks' samples in float32, and ranks may share a GPU, so neither is the script's doing."""
+    """The reference holds all ranks' samples in float32, and ranks may share a GPU. Neither is the script's doing."""
     if not run.problem or not used_gpus(run):
         return ""
     error = run.output[-ERROR_LENGTH:] if run.crashed else ""

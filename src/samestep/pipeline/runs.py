@@ -59,12 +59,17 @@ class Runs:
         return self._accept(run)
 
     def _with_a_scheduler(self, first: Run, plan: Plan) -> tuple[Run, Plan]:
+        best, chosen = first, plan.scheduler
         for scheduler in schedulers.worth_trying(first, self.options.command):
             run = self._record(replace(plan, scheduler=scheduler), "recording with a scheduler's variables")
-            if schedulers.helped(run, first):
-                self.altered.append(schedulers.ALTERED[scheduler])
-                return run, replace(plan, scheduler=scheduler)
-        return first, plan
+            if schedulers.is_settled(run):
+                best, chosen = run, scheduler
+                break
+            if scheduler == "job" and schedulers.missed_a_variable(first):  # it may train in one process
+                best, chosen = run, scheduler
+        if chosen:
+            self.altered.append(schedulers.ALTERED[chosen])
+        return best, replace(plan, scheduler=chosen)
 
     def _in_float32(self, in_half: Run, plan: Plan, half_types: list[str]) -> tuple[Run, Plan]:
         """A float16 run was let finish, since its overflows are faults that float32 would hide."""

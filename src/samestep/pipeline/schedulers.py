@@ -13,29 +13,28 @@ ALTERED: dict[Scheduler, str] = {
 
 
 def worth_trying(run: Run, command: Command) -> list[Scheduler]:
-    names = run.recording.notes("lookup")
-    if _joined(run) and not _missed_a_variable(run):
+    """A script that failed at one of a job's variables may not have come to a task's yet."""
+    if is_settled(run):
         return []
+    names = run.recording.notes("lookup")
     found: list[Scheduler] = []
-    if command.is_python and OF_A_TASK.intersection(names):
+    if OF_A_TASK.intersection(names):
         found.append("slurm")
-    if command.is_python and any(name.startswith("OMPI_") for name in names):
+    if any(name.startswith("OMPI_") for name in names):
         found.append("mpi")
     if run.problem and any(name.startswith("SLURM") for name in names):
-        found.append("job")
-    return found
+        found += ["job", "slurm"]
+    return [scheduler for scheduler in dict.fromkeys(found) if scheduler == "job" or command.is_python]
 
 
-def helped(attempt: Run, first: Run) -> bool:
-    if first.problem and attempt.recording.ranks and not attempt.problem:
-        return attempt.recording.world_size > 1 or _missed_a_variable(first)
-    return _joined(attempt) and not _missed_a_variable(attempt)
+def is_settled(run: Run) -> bool:
+    return _joined(run) and not missed_a_variable(run)
 
 
 def _joined(run: Run) -> bool:
     return run.recording.world_size > 1 and all(rank.start.backend for rank in run.recording.ranks)
 
 
-def _missed_a_variable(run: Run) -> bool:
+def missed_a_variable(run: Run) -> bool:
     """A script that takes None for a variable's value fails with another error, on a line that names it."""
     return run.crashed and any(name in run.output for name in run.recording.notes("lookup"))

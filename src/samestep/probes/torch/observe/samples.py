@@ -29,7 +29,7 @@ class _CompactPickler(pickle.Pickler):
 
 
 def _rebuild(array: np.ndarray, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
-    """Each rank may hold its samples on its own GPU. A replay takes all to the first that it meets, which is its own."""
+    """Each rank may hold its samples on its own GPU. A replay takes all to the first that it meets: its own."""
     words = array.view(np.int16) if dtype == torch.bfloat16 else array
     with compat.unobserved():
         return torch.from_numpy(words.copy()).view(dtype).to(_first_of_kind.setdefault(device.type, device))
