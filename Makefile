@@ -1,7 +1,8 @@
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTHON ?= python3
 
-.PHONY: demo quick test
+.PHONY: demo quick test test-versions test-gpu
 
 demo: $(VENV)/.for-demo
 	$(BIN)/samestep demo
@@ -15,6 +16,13 @@ test: $(VENV)/.for-tests
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 	$(BIN)/pytest -q -n 2 -m "not slow"
+
+test-versions:
+	python3 tests/versions.py
+
+# It installs nothing, so that it runs with no network, in the environment that has the problem.
+test-gpu:
+	$(PYTHON) tests/gpu_report.py
 
 $(VENV)/.for-demo: pyproject.toml requirements-dev.txt
 	python3 -m venv $(VENV)

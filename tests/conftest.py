@@ -24,6 +24,13 @@ FRAMEWORKS = ("torch", "tensorflow")
 
 def pytest_addoption(parser):
     parser.addoption("--quick", action="store_true", help="run only the tests that need no framework")
+    parser.addoption(
+        "--without", action="append", default=[], metavar="TEXT", help="leave out tests with this in their name"
+    )
+
+
+def pytest_collection_modifyitems(config, items):
+    items[:] = [item for item in items if not any(text in item.name for text in config.getoption("without"))]
 
 
 def pytest_configure(config):

@@ -1,7 +1,9 @@
 """Builds small TensorFlow scripts: a sound one of each style, with any of its parts replaced."""
 
+from importlib.util import find_spec
 from textwrap import dedent, indent
 
+KERAS_2 = "import tf_keras as keras" if find_spec("tf_keras") else "import keras"
 DATA = """\
 import sys
 

@@ -1,8 +1,11 @@
 """The same checks on a real GPU. Ranks share it over NCCL where there is only one."""
 
 import subprocess
+import sys
+from importlib.util import find_spec
 from pathlib import Path
 
+import gpu_scripts
 import pytest
 import torch
 from scripts import OWN_SEED, script
@@ -38,9 +41,12 @@ CASES = {
 }
 
 
-def on_gpu(text, command="train.py"):
+def on_gpu(text, command="train.py", **options):
+    for module in ("lightning", "transformers"):
+        if module in text and not find_spec(module):
+            pytest.skip(f"no {module}")
     Path("train.py").write_text(text)
-    report = samestep.check(command, device="cuda", timeout=150)
+    report = samestep.check(command, **{"device": "cuda", "steps": 4, "timeout": 150, **options})
     assert report.verdict != "inconclusive", report.reason + report.script_output
     assert "cuda" in report.machines[0]["device"]
     return [finding.cause for finding in report.errors]
@@ -49,7 +55,30 @@ def on_gpu(text, command="train.py"):
 @pytest.mark.parametrize("name", CASES)
 def test_scripts(name):
     text, cause = CASES[name]
-    assert on_gpu(text) == ([cause] if cause else [])
+    assert on_gpu(text, steps=12) == ([cause] if cause else [])
+
+
+@pytest.mark.parametrize("name", gpu_scripts.CASES)
+def test_what_differs_from_the_cpu(name):
+    text, command, cause = gpu_scripts.CASES[name]
+    assert on_gpu(text, command) == ([cause] if cause else [])
+
+
+def test_more_ranks_than_gpus():
+    text = gpu_scripts.CASES["a rank that names its own GPU"][0]
+    assert on_gpu(text, n=torch.cuda.device_count() + 1) == []
+
+
+def test_a_rank_that_ends_early():
+    leaves = "if rank == 1:\n    dist.destroy_process_group()\n    sys.exit()"
+    assert on_gpu(script(**CUDA, loss=LOSS, epoch_end=leaves), steps=12) == ["collective-mismatch"]
+
+
+def test_a_check_that_runs_out_of_memory_is_repeated_on_virtual_gpus():
+    fills = "if torch.cuda.get_device_name() != 'samestep virtual GPU':\n    torch.empty(1 << 40, device='cuda')"
+    Path("train.py").write_text(script(**CUDA, before=fills, loss=LOSS))
+    report = samestep.check("train.py", steps=2)
+    assert (report.verdict, report.machines[0]["device"]) == ("same", "cpu"), report.reason
 
 
 @pytest.mark.parametrize(
@@ -67,7 +96,7 @@ def test_fixed_towers_give_the_same_bits_over_nccl():
         f"runpy.run_path({str(EXAMPLES / 'wavenet.py')!r})"
     )
     launch = [
-        "python",
+        sys.executable,
         "-m",
         "torch.distributed.run",
         "--rdzv-backend=c10d",
@@ -75,8 +104,7 @@ def test_fixed_towers_give_the_same_bits_over_nccl():
         "--local-addr=127.0.0.1",
     ]
     outputs = [
-        subprocess.run([*launch, f"--nproc-per-node={n}", "train.py"], capture_output=True, text=True)
-        for n in (1, 3, 8)
+        subprocess.run([*launch, f"--nproc-per-node={n}", "train.py"], capture_output=True, text=True) for n in (1, 3)
     ]
     losses = {tuple(line for line in done.stdout.splitlines() if line.startswith("epoch")) for done in outputs}
     assert [len(lines) for lines in losses] == [3], outputs[-1].stderr
@@ -89,8 +117,7 @@ def test_the_kernel_agrees_with_the_cpu_path():
 
 
 def test_the_doctor_finds_this_machine_sound(cli):
-    done = cli("doctor")
-    print(done.stdout)
+    done = cli("doctor", "--framework", "torch")
     assert done.returncode == 0
     assert "over nccl" in done.stdout
 

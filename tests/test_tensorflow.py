@@ -1,12 +1,10 @@
 """`check` on real TensorFlow: custom loops, Keras 3 and tf-keras `fit`, and towers in a graph."""
 
-from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from tensorflow_scripts import fit, loop, towers
+from tensorflow_scripts import KERAS_2, fit, loop, towers
 
-TF_KERAS = "import tf_keras as keras" if find_spec("tf_keras") else "import keras"  # Keras 2
 PER_REPLICA = "BATCH = 8 * strategy.num_replicas_in_sync"
 CLIPPED = "optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)"
 MASK = "keep = tf.cast(y > 0, tf.float32)\n"
@@ -78,7 +76,7 @@ SOUND = {
         batch=PER_REPLICA,
     ),
     "tf-keras with clipping, dropout and synchronised BatchNorm": fit(
-        keras=TF_KERAS,
+        keras=KERAS_2,
         layers="keras.layers.BatchNormalization(synchronized=True), keras.layers.Dropout(0.3),",
         optimizer=CLIPPED,
     ),
@@ -108,7 +106,7 @@ FAULTS = {
         *("gradient-scale", "compute_gradients", "average the towers' gradients"),
     ),
     "a mean on each replica behind tf-keras' clip": (
-        loop(keras=TF_KERAS, optimizer=CLIPPED.replace("0.1)", "0.001)"), loss="loss = tf.reduce_mean(each)"),
+        loop(keras=KERAS_2, optimizer=CLIPPED.replace("0.1)", "0.001)"), loss="loss = tf.reduce_mean(each)"),
         *("gradient-scale", "tape.gradient", "compute_average_loss"),
     ),
     "a mean on each replica": (
@@ -159,7 +157,7 @@ FAULTS = {
     ),
     "gradients that are not aggregated": (
         loop(
-            keras=TF_KERAS,
+            keras=KERAS_2,
             update="optimizer.apply_gradients(zip(gradients, model.weights), skip_gradients_aggregation=True)",
         ),
         *("gradient-not-synced", "tape.gradient", "aggregate"),
@@ -172,7 +170,7 @@ FAULTS = {
         "drop_remainder",
     ),
     "BatchNorm in tf-keras": (
-        fit(keras=TF_KERAS, layers="keras.layers.BatchNormalization(),"),
+        fit(keras=KERAS_2, layers="keras.layers.BatchNormalization(),"),
         *("batch-statistics", "BatchNormalization", "synchronized=True"),
     ),
     "towers whose gradients are added": (

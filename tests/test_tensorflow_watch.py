@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from tensorflow_scripts import fit, loop
+from tensorflow_scripts import KERAS_2, fit, loop
 
 TWO_CPUS = """
     cpu = tf.config.list_physical_devices("CPU")[0]
@@ -75,7 +75,7 @@ def test_the_replica_where_a_nan_was_born_between_two_checks_is_named(watch):
 
 def test_replicas_that_drift_in_a_second_model_stop_the_job(watch):
     update = "optimizer.apply_gradients(zip(gradients, model.weights), skip_gradients_aggregation=True)"
-    text = loop(keras="import tf_keras as keras", strategy=TWO_CPUS, update=update, before=FIRST_MODEL, run=LONG_RUN)
+    text = loop(keras=KERAS_2, strategy=TWO_CPUS, update=update, before=FIRST_MODEL, run=LONG_RUN)
     done, report = watch(text + "print('finished')", "--on-fault", "stop")
     assert (done.returncode, "finished" in done.stdout) == (1, False)
     [finding] = report["findings"]
