@@ -53,6 +53,18 @@ def test_device_cpu_holds_whatever_the_script_sets(first_in_each_process):
     assert "GPUs were emulated on the CPU" in report.altered
 
 
+def test_a_hook_that_torch_lacks_costs_only_the_checks_that_need_it(first_in_each_process):
+    first_in_each_process(
+        "import wrapt\n"
+        "drop = lambda module: delattr(module.Join, '_get_num_nonjoined_procs')\n"
+        "wrapt.register_post_import_hook(drop, 'torch.distributed.algorithms.join')"
+    )
+    Path("train.py").write_text(script())
+    report = samestep.check("train.py", steps=2)
+    assert report.verdict == "same", report.script_output
+    assert any("inside Join (this version of torch has no" in entry for entry in report.not_checked)
+
+
 @pytest.mark.parametrize("command, status", [("check", 3), ("watch", 0)])
 def test_a_torch_that_is_too_old_is_named_and_a_watched_job_runs_on(cli, command, status):
     Path("torch.py").write_text("__version__ = '1.13.1+cu117'")

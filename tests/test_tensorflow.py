@@ -271,12 +271,18 @@ INCONCLUSIVE = {
     "towers with no one-device form": (towers().replace("int(sys.argv[1])", "2"), "still builds 2 towers"),
     "JAX": ("import jax\njax.grad(abs)", "JAX is not supported"),
     "Horovod": ("import tensorflow\nimport horovod.tensorflow as hvd\nhvd.init()", "Horovod"),
-    "a Keras whose hooks are missing": (loop(before="import tf_keras.src.losses"), "has no Loss.__init__"),
+    "a Keras whose hooks are missing": (
+        loop(before="import tf_keras.src.optimizers.optimizer"),
+        "has no Optimizer._distributed_apply_gradients_fn",
+    ),
 }
 STAND_INS = {
     "JAX": {"jax.py": "grad = abs"},
     "Horovod": {"horovod/tensorflow.py": "init = print"},
-    "a Keras whose hooks are missing": {"tf_keras/__init__.py": "__version__ = '9'", "tf_keras/src/losses.py": ""},
+    "a Keras whose hooks are missing": {
+        "tf_keras/__init__.py": "__version__ = '9'",
+        "tf_keras/src/optimizers/optimizer.py": "",
+    },
 }
 
 
@@ -289,6 +295,14 @@ def test_it_is_inconclusive_and_says_why(check_tf, name):
     report = check_tf(text)
     assert report.verdict == "inconclusive"
     assert reason in report.reason
+
+
+def test_a_hook_that_only_some_checks_need_costs_only_those(check_tf):
+    Path("tf_keras").mkdir()
+    Path("tf_keras/__init__.py").write_text("__version__ = '9'")
+    report = check_tf(loop(before="import tf_keras"), steps=2)
+    assert report.verdict == "same"
+    assert any(entry.startswith("the statistics of BatchNormalization (this version") for entry in report.not_checked)
 
 
 def test_checkpoints_written_by_native_code_are_left_alone(check_tf):

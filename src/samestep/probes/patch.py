@@ -55,13 +55,19 @@ def apply(patches: Iterable[Patch], if_missing: Callable[[Patch], None] = _say_m
     """It may run inside the user's import, so a name that is missing raises nothing."""
     for patch in patches:
         module = sys.modules.get(patch.module)
-        is_expected = patch.serves and not patch.optional and patch.module.partition(".")[0] in sys.modules
-        if is_expected and not module_exists(patch.module):
-            if_missing(patch)
-        elif module and patch.module != "torch" and getattr(module.__spec__, "_initializing", False):
+        if patch.serves and not patch.optional:
+            package = patch.module.partition(".")[0]
+            wrapt.register_post_import_hook(functools.partial(_require_module, patch, if_missing), package)
+        if module and patch.module != "torch" and getattr(module.__spec__, "_initializing", False):
             _when_loaded(module, functools.partial(_replace, patch, if_missing, module))
         else:
             wrapt.register_post_import_hook(functools.partial(_replace, patch, if_missing), patch.module)
+
+
+def _require_module(patch: Patch, if_missing: Callable[[Patch], None], package: ModuleType) -> None:
+    """A module that has moved is never imported, so its hook would never say so."""
+    if not module_exists(patch.module):
+        if_missing(patch)
 
 
 def _when_loaded(module: ModuleType, task: Callable[[], None]) -> None:

@@ -42,7 +42,11 @@ class Places:
 
         return [
             *(Patch(*where, remember(True)) for where in compat.LAYER_CREATION),
-            *(Patch(*where, remember(False)) for where in compat.LOSS_CREATION + compat.OPTIMIZER_CREATION),
+            *(Patch(*where, remember(False), serves="where a loss was made") for where in compat.LOSS_CREATION),
+            *(
+                Patch(*where, remember(False), serves="where an optimizer was made")
+                for where in compat.OPTIMIZER_CREATION
+            ),
         ]
 
     def made_at(self, made: Any) -> Site | None:

@@ -20,7 +20,7 @@ class Functions:
         tf.config.run_functions_eagerly(True)
         return [
             Patch(*compat.FUNCTION_CALL, self._call),
-            Patch(*compat.GET_SEED, self._seed),
+            Patch(*compat.GET_SEED, self._seed, serves="seeds that the replicas share"),
             *(Patch(*where, self._policy) for where in compat.POLICIES),
         ]
 

@@ -41,7 +41,7 @@ class Draws:
         recorder.session.at_step_end.append(self._shared_values.clear)
 
     def patches(self) -> list[Patch]:
-        return [Patch(*where, self._draw) for where in compat.RANDOM_OPS]
+        return [Patch(*where, self._draw, serves="one kind of random draw") for where in compat.RANDOM_OPS]
 
     def _draw(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         if self._variables.creating:  # initial values are replayed by other means

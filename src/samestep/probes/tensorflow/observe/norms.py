@@ -35,7 +35,9 @@ class Norms:
         self._replay = replay
 
     def patches(self) -> list[Patch]:
-        return [Patch(*where, self._call) for where in compat.BATCH_NORMS]
+        return [
+            Patch(*where, self._call, serves="the statistics of BatchNormalization") for where in compat.BATCH_NORMS
+        ]
 
     def _call(self, original: Original, layer: Any, inputs: Any, training: Any = None, mask: Any = None) -> Any:
         for entry in self._variables.entries_of(compat.running_statistics(layer)):
