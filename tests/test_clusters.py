@@ -60,11 +60,17 @@ def logs(report):
         ("--nodes=2-4 --ntasks 8 --gpus-per-task 1 --exclusive -lK1 python", Nodes(2, 4), 4),
         ("-N3 -n4 --cpu-bind none --export=ALL,A=1 -- python", Nodes(1, 4), 0),
         ("--gpus=16 -N2 --gres tmp:10G --kill-on-bad-exit python", Nodes(2, 1), 8),
+        ("--gpus=4 --gres=gpumem:20g --ntasks-per-gpu 1 --partition test --some-plugins-switch python", Nodes(1, 4), 4),
+        ("--gpus-per-node 4 --gres=tmp:10G --mem 4G -W python", Nodes(1, 1), 4),
     ],
 )
 def test_sruns_options_are_told_from_the_command(words, tasks, gpus):
     request, command = requests.of_slurm([*words.split(), "-n", "7"])
     assert (request.tasks, request.gpus_on_each_node, command) == (tasks, gpus, ["python", "-n", "7"])
+
+
+def test_directives_end_at_the_first_command():
+    assert requests.directives("#!/bin/sh\n\n#SBATCH -N 2 # two\n##SBATCH -n9\ncat <<E\n#SBATCH -n7\nE") == ["-N", "2"]
 
 
 def test_mpiruns_options_are_told_from_the_command():
@@ -158,6 +164,26 @@ if __name__ == "__main__":
 """
     report = check(text, "srun -N 8 --ntasks-per-node 1 --gres gpu:8 python train.py", n=4, steps=2)
     assert (causes(report), len(report.machines)) == (["gradient-scale"], 4)
+    report = check(text, "srun -N 2 --ntasks-per-node 1 --gres gpu:2 python train.py", steps=2)
+    assert (causes(report), len(report.machines)) == (["gradient-scale"], 4)
+
+
+@pytest.mark.slow
+def test_each_machines_launcher_gives_its_own_arguments(check, monkeypatch):
+    monkeypatch.setenv("SLURM_NTASKS", "1")  # as in an interactive shell
+    Path("job.sh").write_text(
+        BATCH_SCRIPT.format("export GLOO_SOCKET_IFNAME=ib7\nsrun bash -c 'torchrun --nnodes 2 train.py $SLURM_NODEID'")
+    )
+    text = script(optimizer="optimizer = torch.optim.SGD(net.parameters(), 0.1 + 0.1 * int(sys.argv[1]))")
+    assert causes(check(text, "sbatch --wait job.sh", steps=2)) == ["hyperparameter-differs"]
+
+
+def test_data_parallel_is_not_given_up_for_a_branch_that_slurm_would_take(check):
+    from test_launchers import DATA_PARALLEL
+
+    text = "import os\nassert 'SLURM_PROCID' not in os.environ\n" + DATA_PARALLEL.format("Dropout()")
+    report = check(text, "python train.py", steps=2)
+    assert (causes(report), len(list(Path(report.folder).glob("*-record")))) == ([], 1)
 
 
 @pytest.mark.slow

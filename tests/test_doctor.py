@@ -8,6 +8,8 @@ import pytest
 
 from samestep.doctor import examine, machine
 from samestep.doctor.messages import Attempt, Done, Survey, Trying
+from samestep.doctor.op_cases import OpCase
+from samestep.doctor.protocol import Flaw
 from samestep.doctor.report import report
 from samestep.doctor.stages import Transcript
 from samestep.doctor.visit import Visit
@@ -153,6 +155,17 @@ def test_a_gpu_for_which_the_build_has_no_kernels_is_inconclusive():
     lacking = Done(0, Attempt("op", "matmul", "cuda:0"), [], lacking=["float32"])
     found = report(Visit({"torch": Transcript([Survey(0, {}, num_gpus=1), lacking])}))
     assert (found.verdict, found.reason) == ("inconclusive", "this build of the framework can run no op on cuda:0")
+
+
+def test_an_op_with_nothing_to_be_held_against_and_a_backend_with_no_collective_are_not_in_order():
+    def fails():
+        raise RuntimeError("no kernel for float64")
+
+    case = OpCase("contiguous", "float32", 1e-4, list, exactly=fails, on_cpu=None, errors=RuntimeError)
+    assert Flaw("lacking", "float32") in case.flaws()
+    lacking = Done(0, Attempt("collective", "all_reduce", "gloo"), [], lacking=["float32"])
+    found = report(Visit({"torch": Transcript([Survey(0, {}, num_gpus=0), lacking])}))
+    assert (found.verdict, found.reason) == ("inconclusive", "this build of the framework can run no collective")
 
 
 def test_an_op_that_is_wrong_on_one_device_is_an_error_and_one_that_is_wrong_on_all_is_a_note(cli, inject):

@@ -192,6 +192,9 @@ NCCL = """
     assert count.tolist() == [3 + (world - 1) // 2]
     dist.broadcast(small := torch.full((3,), rank + 7, dtype=torch.int16), 0)
     assert small.tolist() == [7] * 3
+    dist.all_reduce(half := torch.ones(3, dtype=torch.bfloat16))
+    dist.broadcast(half, 0)
+    assert half.tolist() == [world] * 3
 """
 
 

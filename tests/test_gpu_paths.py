@@ -93,7 +93,8 @@ def test_our_own_failure_on_gpus_is_repeated_and_the_scripts_is_not(on_fakes, mo
 
 def test_ranks_that_share_a_gpu_name_one_that_exists_and_one_that_ends_early_is_seen(on_fakes):
     before = """
-        assert torch.device("cuda", rank).index == torch.device(f"cuda:{rank}").index == rank % 2
+        assert torch.device("cuda", rank).index == rank
+        assert torch.cuda._get_device_index(f"cuda:{rank}") == rank % 2
         X.cuda(rank)
         if rank == 2:
             dist.destroy_process_group()
@@ -102,6 +103,23 @@ def test_ranks_that_share_a_gpu_name_one_that_exists_and_one_that_ends_early_is_
     report = on_fakes(script(before=before), n=3)
     assert [finding.cause for finding in report.errors] == ["collective-mismatch"], report.reason + report.script_output
     assert "3 ranks shared 2 GPU(s)" in report.altered
+
+
+@pytest.mark.slow
+def test_a_fault_that_only_the_gpus_showed_is_not_lost_in_the_repeat(on_fakes, monkeypatch):
+    monkeypatch.setenv("MAX_ROWS", "12")
+    step = "optimizer.step()\nimport sitecustomize\nnet[0].weight.data += 1e-3 * rank * sitecustomize.count()"
+    report = on_fakes(script(loss=ON_OWN_GPU, step=step))
+    assert (report.verdict, [finding.cause for finding in report.findings]) == ("inconclusive", ["state-not-synced"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("after_torch", [True, False])
+def test_a_rank_that_hides_all_gpus_is_repeated_on_virtual_ones(on_fakes, after_torch):
+    hides = "import os\nif os.environ['RANK'] == '1':\n    os.environ['CUDA_VISIBLE_DEVICES'] = ''\n"
+    report = on_fakes("import torch\n" * after_torch + hides + script(loss=ON_OWN_GPU))
+    assert report.verdict == "same", report.reason + report.script_output
+    assert any(entry.startswith("a rank chose a GPU that this machine") for entry in report.altered)
 
 
 def test_work_that_another_thread_does_has_the_line_that_waits_for_it():

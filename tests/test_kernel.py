@@ -43,6 +43,7 @@ def test_only_plain_memory_is_handed_to_the_kernel():
     for tensor in (Opaque(codes), freed, torch.ones(3, device="meta"), torch.ones(3).to_mkldnn()):
         readable = scan.dense(tensor)
         assert (type(readable), readable.numel()) == (torch.Tensor, 0)
+    assert {"NaNs in tensors of type Packed", "tensors of type Opaque, which cannot be read"} <= set(scan.LEFT_OUT)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64])

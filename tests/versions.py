@@ -22,9 +22,19 @@ LIBRARIES = [
     "keras_weights",
     "tensorflow_is",
     "all_is_a_note",
+    "a_sound_machine_passes",
 ]
 BEFORE_2_9 = ["FSDP2", "corrupt reduction", "gloos_limits"]
-BEFORE_2_5 = [*BEFORE_2_9, "left padding", "packed RNN", "masks at random", "scaler", "loss scale", "float32[dtype1"]
+BEFORE_2_5 = [
+    *BEFORE_2_9,
+    "left padding",
+    "packed RNN",
+    "masks at random",
+    "scaler",
+    "loss scale",
+    "float32[dtype1",
+    "condemn_nothing",
+]
 KERAS_3 = ["Keras 3's", "keras_3"]
 
 

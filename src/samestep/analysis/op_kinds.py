@@ -21,7 +21,7 @@ CAN_OVERFLOW = (
     | AVERAGES
     | SOFTMAXES
     | {"log", "log2", "log10", "log1p", "logit", "xlogy", "sqrt", "rsqrt", "pow", "exp", "exp2", "expm1"}
-    | {"std", "var", "reciprocal", "addcmul", "addcdiv", "matmul"}
+    | {"std", "var", "reciprocal", "addcmul", "addcdiv", "matmul", "attention"}
 )
 
 

@@ -1,7 +1,6 @@
 """One visit of the doctor: the tests, the workarounds, and the report."""
 
 import os
-import sys
 import tempfile
 from collections.abc import Callable, Collection
 from pathlib import Path
@@ -12,11 +11,10 @@ from samestep.doctor.report import report
 from samestep.doctor.stages import Transcript, run_stage
 from samestep.doctor.visit import Visit
 from samestep.findings import Report
-from samestep.recording.plan import rank_environment
+from samestep.recording.plan import ON_LOOPBACK, rank_environment
 
 DEADLINE_SECONDS = 15.0
-LOOPBACK = "lo" if sys.platform == "linux" else "lo0"
-ON_THIS_MACHINE = {"GLOO_SOCKET_IFNAME": LOOPBACK, "NCCL_SOCKET_IFNAME": LOOPBACK, "OMP_NUM_THREADS": "1"}
+ON_THIS_MACHINE = {**ON_LOOPBACK, "OMP_NUM_THREADS": "1"}
 
 
 def under_launcher() -> bool:
@@ -62,12 +60,7 @@ def _communicate(folder: Path, num_gpus: int, settings: dict[str, str], deadline
     if under_launcher():
         return run_stage(folder, "torch", ["communicate", "env"], [{}], deadline)
     world_size = max(2, num_gpus)
-    environments = []
-    for rank in range(world_size):
-        environment = {**rank_environment(rank, world_size), **ON_THIS_MACHINE}
-        if num_gpus == 1:  # NCCL runs two ranks on one GPU only if it takes them for different machines
-            environment.update(NCCL_HOSTID=f"samestep-{rank}", NCCL_IB_DISABLE="1")
-        environments.append({**environment, **settings})
+    environments = [{**rank_environment(rank, world_size), **ON_THIS_MACHINE, **settings} for rank in range(world_size)]
     return run_stage(folder, "torch", ["communicate", str(folder / "store")], environments, deadline)
 
 

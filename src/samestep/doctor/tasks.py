@@ -19,12 +19,14 @@ def as_torchrun_would_tell() -> dict[str, str]:
         rank, size, local_rank, local_size = (
             given[f"OMPI_COMM_WORLD_{name}"] for name in ("RANK", "SIZE", "LOCAL_RANK", "LOCAL_SIZE")
         )
-    elif int(given.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and "SLURM_PTY_PORT" not in given:  # not a shell's
+    elif int(given.get("SLURM_STEP_NUM_TASKS", "1")) > 1 and not _is_typed_in_a_shell():
         rank, size, local_rank = (given[f"SLURM_{name}"] for name in ("PROCID", "STEP_NUM_TASKS", "LOCALID"))
         local_size = str(len(given["SLURM_GTIDS"].split(",")))
     else:
         return {}
     job, step = (int(re.sub(r"\D", "", given.get(f"SLURM_{name}_ID", "")) or 0) for name in ("JOB", "STEP"))
+    if "OMPI_COMM_WORLD_SIZE" in given:
+        step = 0  # only the tasks on other machines are in one
     return {
         "RANK": rank,
         "WORLD_SIZE": size,
@@ -33,6 +35,11 @@ def as_torchrun_would_tell() -> dict[str, str]:
         "MASTER_ADDR": given.get("MASTER_ADDR") or ("127.0.0.1" if local_size == size else _first_host()),
         "MASTER_PORT": given.get("MASTER_PORT") or str(FIRST_PORT + (job * STEPS_PER_JOB + step) % NUM_PORTS),
     }
+
+
+def _is_typed_in_a_shell() -> bool:
+    """The shell of `srun --pty` is one task of a step, and the others run no doctor."""
+    return "SLURM_PTY_PORT" in os.environ and os.isatty(0)
 
 
 def _first_host() -> str:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.analysis import collectives
-from samestep.recording.events import End, Failure
+from samestep.recording.events import EMULATED, NO_SUCH_GPU, End, Failure
 from samestep.recording.reader import Recording
 
 # How long the ranks must have been quiet.
@@ -80,9 +80,15 @@ def ending(poll: Poll) -> Run | None:
 def _stopped_by_probes(poll: Poll) -> Run | None:
     if reasons := poll.recording.notes("unsupported"):
         return Run(poll.recording, reasons[0])
+    if EMULATED in poll.recording.notes("altered") and _some_ranks_have_gpus(poll.recording):
+        return Run(poll.recording, NO_SUCH_GPU)  # NCCL and gloo would wait for each other
     if "bfloat16" in poll.recording.notes("half"):
         return Run(poll.recording)  # it is started again in float32
     return None
+
+
+def _some_ranks_have_gpus(recording: Recording) -> bool:
+    return any(rank.machine.get("device", "cpu") != "cpu" for rank in recording.ranks)
 
 
 def _script_crashed(poll: Poll) -> Run | None:

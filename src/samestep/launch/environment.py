@@ -1,11 +1,10 @@
 """The environment that a run's processes get."""
 
 import os
-import sys
 from pathlib import Path
 
 from samestep.launch.command import search_path
-from samestep.recording.plan import PLAN_VARIABLE, WORLD_VARIABLE, Plan, rank_environment
+from samestep.recording.plan import ON_LOOPBACK, PLAN_VARIABLE, WORLD_VARIABLE, Plan, rank_environment
 
 BOOT = Path(__file__).parent.parent / "probes" / "boot"
 FORCED_ENVIRONMENT = {
@@ -14,8 +13,7 @@ FORCED_ENVIRONMENT = {
     "TORCH_COMPILE_DISABLE": "1",
     "THP_MEM_ALLOC_ENABLE": "1",  # torch asks for huge pages, so a large tensor costs far fewer page faults
     "NVIDIA_TF32_OVERRIDE": "0",
-    "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0",
-    "NCCL_SOCKET_IFNAME": "lo",
+    **ON_LOOPBACK,
 }
 TRACKERS_OFF = {
     "WANDB_MODE": "disabled",
@@ -38,6 +36,9 @@ DROPPED_PREFIXES = (
     "OMPI_",
     "PMI_",
     "PMIX_",
+    "PBS_",
+    "LSB_",
+    "PE_HOSTFILE",
     "TORCHELASTIC_",
     "TORCH_DISTRIBUTED_DEBUG",
     "SAMESTEP_PLAN",

@@ -178,6 +178,7 @@ class Runner:
         for mark in (started.folder / "view" / files.OWN_SHARED_MEMORY).glob("*"):
             _remove(files.SHARED_MEMORY / mark.name)
         _remove(started.folder / "view")
+        _remove(started.folder / schedulers.LINKS)
 
     def _source(self, job: Job) -> str:
         return str(self.folder / job.plan.source)

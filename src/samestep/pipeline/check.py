@@ -80,6 +80,10 @@ def judge_again(folder: Path, allow: frozenset[str], ignore: tuple[str, ...]) ->
         return check.without_a_run(str(missing))
 
 
+def _causes(report: Report) -> set[str]:
+    return {finding.cause for finding in report.findings}
+
+
 class Check:
     def __init__(self, runs: Runs, code: UserCode) -> None:
         self._runs = runs
@@ -92,10 +96,19 @@ class Check:
             try:
                 return self._record()
             except FailedOnGpus as failure:
-                self._options, self._evidence = replace(self._options, device="cpu"), None
-                self._runs = Runs(self._options, self._runs.launcher)
-                self._runs.altered.append(f"{failure}, so the check was repeated on virtual GPUs")
-                return self._record()
+                return self._repeat_on_virtual_gpus(str(failure))
+
+    def _repeat_on_virtual_gpus(self, failure: str) -> Report:
+        """What went wrong on the GPUs before they failed may not show on the CPU, and must not pass for sound."""
+        reason = f"{failure}, and what they had shown until then does not show on virtual GPUs. Try a smaller batch"
+        on_gpus = self._evidence and self._unproved(self._unfinished(), Trouble(reason), failure)
+        self._options, self._evidence = replace(self._options, device="cpu"), None
+        self._runs = Runs(self._options, self._runs.launcher)
+        self._runs.altered.append(f"{failure}, so the check was repeated on virtual GPUs")
+        repeated = self._record()
+        if on_gpus and repeated.verdict == "same" and _causes(on_gpus) - _causes(repeated):
+            return on_gpus
+        return repeated
 
     def so_far(self) -> Report:
         """For a check that was interrupted."""
@@ -112,7 +125,8 @@ class Check:
     def _unfinished(self) -> Evidence:
         evidence = self._evidence
         if evidence is None:
-            evidence = Evidence.of(ignoring.without(reader.read(self._runs.launcher.latest), self._options.ignore))
+            folder = self._runs.recorded_in or self._runs.launcher.latest
+            evidence = Evidence.of(ignoring.without(reader.read(folder), self._options.ignore))
         return replace(evidence, unfinished=True)
 
     def _record(self) -> Report:
@@ -122,10 +136,11 @@ class Check:
             command = str(self._options.command)
             raise UsageError(f"{missing[1]} is not installed in the environment that runs {command!r}")
         evidence = Evidence.of(recorded.recording, stalled=recorded.problem == STALLED)
-        evidence = self._evidence = replace(evidence, code=self._code, can_resume=bool(self._options.resume))
+        evidence = replace(evidence, code=self._code, can_resume=bool(self._options.resume))
         trouble = Trouble(recorded.problem, recorded.output)
         if recorded.crashed and not evidence.agreement.mismatch:
             trouble = crashes.attribute(recorded, self._runs)
+        self._evidence = evidence
         if trouble.ours:
             return self._unproved(evidence, trouble, "the run failed under samestep")
         nothing_to_replay = obstacles.in_recording(evidence.recording)

@@ -50,6 +50,10 @@ def _attribute(run: Run, runs: Runs, source: Recording | None) -> Trouble:
     # What it printed with no observer is the script's own.
     output = control.output
     problem = run.problem if last_line(control) == last_line(run) else control.problem
+    if not one_rank and _placing_is_at_fault(control, runs, step, seconds):
+        return Trouble(
+            f"the run failed where samestep puts tensors on GPUs, and not without that. {REPORT}", output, True
+        )
     # The ranks ran on the same stand-ins, so those are not what stops one rank.
     if one_rank or EMULATED not in control.recording.notes("altered"):
         needs_gpu = not one_rank and NEEDS_A_GPU.search(output[-ERROR_LENGTH:]) and not gpu_failures.used_gpus(run)
@@ -57,6 +61,12 @@ def _attribute(run: Run, runs: Runs, source: Recording | None) -> Trouble:
             _needs_a_gpu(problem) if needs_gpu else f"{problem}, and does so with samestep's observers off", output
         )
     return _with_virtual_gpus(control, runs.crash_control("plain", step, seconds, source), problem)
+
+
+def _placing_is_at_fault(control: Run, runs: Runs, step: int, seconds: float) -> bool:
+    """Ranks that share a GPU cannot run without it, so for them there is no telling."""
+    can_tell = gpu_failures.used_gpus(control) and not gpu_failures.shared_gpus(control)
+    return can_tell and not runs.crash_control("plain", step, seconds, None).crashed
 
 
 def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:

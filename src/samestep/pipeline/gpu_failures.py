@@ -3,7 +3,7 @@
 import re
 
 from samestep.launch.supervisor import STALLED, Run
-from samestep.recording.events import DEVICE, SHARED_GPUS, Setting
+from samestep.recording.events import DEVICE, NO_SUCH_GPU, SHARED_GPUS, Setting
 
 OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|Cuda)\b.{0,40}out of memory|OutOfMemoryError|_ALLOC_FAILED|OOM when allocating")
 OF_SHARING = re.compile(r"NCCL|nccl|invalid device ordinal|Invalid device id|busy or unavailable")
@@ -17,17 +17,26 @@ class FailedOnGpus(Exception):
 
 def used_gpus(run: Run) -> bool:
     named = any(entry.name == DEVICE for entry in run.recording.everywhere(Setting))
-    return named or any("cuda" in rank.machine.get("device", "") for rank in run.recording.ranks)
+    return (
+        named
+        or run.problem == NO_SUCH_GPU
+        or any("cuda" in rank.machine.get("device", "") for rank in run.recording.ranks)
+    )
+
+
+def shared_gpus(run: Run) -> bool:
+    return SHARED_GPUS in run.recording.notes("unchecked")
 
 
 def of_the_devices(run: Run) -> str:
     """The reference holds all ranks' samples in float32, and ranks may share a GPU. Neither is the script's doing."""
     if not run.problem or not used_gpus(run):
         return ""
+    if run.problem == NO_SUCH_GPU:
+        return NO_SUCH_GPU
     error = run.output[-ERROR_LENGTH:] if run.crashed else ""
     if OUT_OF_MEMORY.search(error):
         return NO_MEMORY
-    are_shared = SHARED_GPUS in run.recording.notes("unchecked")
-    if are_shared and (run.problem == STALLED or OF_SHARING.search(error)):
+    if shared_gpus(run) and (run.problem == STALLED or OF_SHARING.search(error)):
         return "the ranks failed while they shared a GPU"
     return ""

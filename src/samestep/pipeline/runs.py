@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 from typing import Literal
 
 from samestep.analysis import collectives, efforts, ignoring, replicas
@@ -28,6 +29,7 @@ class Runs:
         self.plan = Plan(
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
+        self.recorded_in: Path | None = None
         self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
 
@@ -48,7 +50,7 @@ class Runs:
             run = run if whole.timed_out else whole
         self.plan = replace(plan, fixed_randomness=False)
         self._plans[run.recording.folder.name] = plan
-        self._recording_seconds = run.seconds
+        self.recorded_in, self._recording_seconds = run.recording.folder, run.seconds
         return run
 
     def record_further(self, awaited: tuple[str, ...], last_step: int) -> Run:
@@ -60,7 +62,7 @@ class Runs:
 
     def _with_a_scheduler(self, first: Run, plan: Plan) -> tuple[Run, Plan]:
         best, chosen = first, plan.scheduler
-        for scheduler in schedulers.worth_trying(first, self.options.command):
+        for scheduler in schedulers.worth_trying(first, self.options):
             run = self._record(replace(plan, scheduler=scheduler), "recording with a scheduler's variables")
             if schedulers.is_settled(run):
                 best, chosen = run, scheduler

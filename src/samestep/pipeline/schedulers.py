@@ -1,7 +1,7 @@
 """Tells from a first run whether the script needs a scheduler's variables to train on several ranks."""
 
-from samestep.launch.command import Command
 from samestep.launch.supervisor import Run
+from samestep.pipeline.options import Options
 from samestep.recording.plan import Scheduler
 
 OF_A_TASK = {"SLURM_PROCID", "SLURM_LOCALID", "SLURM_NTASKS", "SLURM_NPROCS", "SLURM_STEP_NUM_TASKS"}
@@ -12,9 +12,10 @@ ALTERED: dict[Scheduler, str] = {
 }
 
 
-def worth_trying(run: Run, command: Command) -> list[Scheduler]:
+def worth_trying(run: Run, options: Options) -> list[Scheduler]:
     """A script that failed at one of a job's variables may not have come to a task's yet."""
-    if is_settled(run):
+    has_towers = bool(options.single) or "DataParallel" in run.recording.notes("library")
+    if is_settled(run) or (has_towers and not run.problem):
         return []
     names = run.recording.notes("lookup")
     found: list[Scheduler] = []
@@ -24,7 +25,7 @@ def worth_trying(run: Run, command: Command) -> list[Scheduler]:
         found.append("mpi")
     if run.problem and any(name.startswith("SLURM") for name in names):
         found += ["job", "slurm"]
-    return [scheduler for scheduler in dict.fromkeys(found) if scheduler == "job" or command.is_python]
+    return [scheduler for scheduler in dict.fromkeys(found) if scheduler == "job" or options.command.is_python]
 
 
 def is_settled(run: Run) -> bool:

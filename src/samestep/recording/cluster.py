@@ -16,16 +16,14 @@ JOB_ID = "1"
 CPUS_PER_TASK = 2  # scripts start this many loader workers
 
 
-def of_job(num_nodes: int, tasks_per_node: int, gpus_per_node: int) -> dict[str, str]:
-    """What a batch script gets."""
+def of_job(num_nodes: int, tasks_per_node: int, gpus_per_node: int, has_tasks: bool = True) -> dict[str, str]:
+    """What a batch script gets. Libraries take a number of tasks to mean that srun has started them."""
     hosts = ",".join([HOST] * num_nodes)
     counts = {
         ("JOB_ID", "JOBID"): JOB_ID,
         ("JOB_NAME",): "samestep",
         ("NODELIST", "JOB_NODELIST"): hosts,
         ("NNODES", "JOB_NUM_NODES"): num_nodes,
-        ("NTASKS", "NPROCS"): num_nodes * tasks_per_node,
-        ("NTASKS_PER_NODE",): tasks_per_node,
         ("TASKS_PER_NODE",): f"{tasks_per_node}(x{num_nodes})" if num_nodes > 1 else tasks_per_node,
         ("GPUS_ON_NODE", "GPUS_PER_NODE"): gpus_per_node,
         ("JOB_GPUS",): ",".join(map(str, range(gpus_per_node))),
@@ -33,6 +31,8 @@ def of_job(num_nodes: int, tasks_per_node: int, gpus_per_node: int) -> dict[str,
         ("CPUS_ON_NODE",): CPUS_PER_TASK * tasks_per_node,
         ("PROCID", "LOCALID", "NODEID"): 0,
     }
+    if has_tasks:
+        counts.update({("NTASKS", "NPROCS"): num_nodes * tasks_per_node, ("NTASKS_PER_NODE",): tasks_per_node})
     variables = {f"SLURM_{name}": str(value) for names, value in counts.items() for name in names}
     return {**variables, "SLURMD_NODENAME": HOST}
 

@@ -1,6 +1,7 @@
 """What the parent asks of the probes in one run. It travels as a JSON file, named in the environment."""
 
 import json
+import sys
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 from typing import Any, Literal
@@ -8,6 +9,7 @@ from typing import Any, Literal
 PLAN_VARIABLE = "SAMESTEP_PLAN"
 WORLD_VARIABLE = "SAMESTEP_WORLD_SIZE"  # set by a launcher whose own count decides
 DEFAULT_WORLD_SIZE = 2
+ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "NCCL_SOCKET_IFNAME": "lo"}
 RELEASE_FILE = "release.json"  # the whole plan of a run that was started early
 # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
 # autocast: leave that on too.

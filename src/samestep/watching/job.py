@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import tempfile
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,10 +25,7 @@ PASSED_ON = (signal.SIGTERM, signal.SIGHUP, signal.SIGUSR1, signal.SIGUSR2, sign
 
 def run_job(command: Command, settings: Settings) -> tuple[int, Report | None]:
     """The job's exit code, as a shell would give it, and the report, unless another of a scheduler's tasks has it."""
-    # A scheduler may start rank 0 on another machine, which has the working folder too, but a /tmp of its own.
-    starts_tasks = command.program in LAUNCHERS or ("SLURM_JOB_ID" in os.environ and not command.is_python)
-    shared = os.getcwd() if starts_tasks and os.access(".", os.W_OK) else None
-    with tempfile.TemporaryDirectory(prefix=".samestep-", dir=shared) as folder:
+    with _folder_for_report(command) as folder:
         report = Path(folder, "report.json")
         environment = {
             **os.environ,
@@ -45,14 +43,21 @@ def run_job(command: Command, settings: Settings) -> tuple[int, Report | None]:
             if signal.getsignal(number) != signal.SIG_IGN:
                 signal.signal(number, pass_on)
         status = job.wait()
-        if (
-            any(name in os.environ for name in OF_A_TASK)
-            and not report.exists()
-            and Path(f"{report}{OF_OTHER_RANKS}").exists()
-        ):
+        if report.exists():
+            found = from_json(report.read_text())
+        elif any(name in os.environ for name in OF_A_TASK) and Path(f"{report}{OF_OTHER_RANKS}").exists():
             return _as_in_a_shell(status), None
-        found = from_json(report.read_text()) if report.exists() else Report("inconclusive", "watch", reason=NOTHING)
+        else:
+            found = Report("inconclusive", "watch", reason=NOTHING)
     return _as_in_a_shell(status), replace(found, invocation=str(command))
+
+
+def _folder_for_report(command: Command) -> tempfile.TemporaryDirectory[str]:
+    """A scheduler may start rank 0 on another machine, which has the working folder too, but a /tmp of its own."""
+    if command.program in LAUNCHERS or ("SLURM_JOB_ID" in os.environ and not command.is_python):
+        with suppress(OSError):
+            return tempfile.TemporaryDirectory(prefix=".samestep-", dir=os.getcwd(), ignore_cleanup_errors=True)
+    return tempfile.TemporaryDirectory(prefix="samestep-", ignore_cleanup_errors=True)
 
 
 def _as_in_a_shell(status: int) -> int:

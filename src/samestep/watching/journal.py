@@ -109,8 +109,8 @@ class Journal:
                 self._board.flush()
             if self._settings.report:
                 partial = Path(f"{self._settings.report}.partial")
-                self._write(partial, "w", [as_json(self._report(findings, num_checks, broken))])
-                with suppress(OSError):
+                with suppress(OSError):  # on a full disk the last whole report stays
+                    partial.write_text(as_json(self._report(findings, num_checks, broken)))
                     partial.replace(self._settings.report)
 
     def _report(self, findings: list[Finding], num_checks: int, broken: list[int]) -> Report:

@@ -5,6 +5,7 @@ Arguments: the file to write JSON lines to, the stage (compute or communicate), 
 
 import itertools
 import os
+import socket
 import sys
 from functools import partial
 from typing import Any, TextIO
@@ -33,6 +34,12 @@ def _switch_off_tf32() -> bool:
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cuda.matmul.allow_tf32 = False  # NVIDIA's containers switch it on
     return not torch.backends.cuda.matmul.allow_tf32 and os.environ.get("NVIDIA_TF32_OVERRIDE") != "1"
+
+
+def _identity(device: torch.device) -> str:
+    """Of a GPU, among those of all machines. An older torch does not tell its UUID."""
+    as_numbered = os.environ.get("SLURM_STEP_GPUS"), os.environ.get("CUDA_VISIBLE_DEVICES"), device.index
+    return str(getattr(torch.cuda.get_device_properties(device), "uuid", (socket.gethostname(), *as_numbered)))
 
 
 class _Poll:
@@ -98,8 +105,11 @@ class Worker(Reporter):
             torch.cuda.set_device(device)
         self.say(Trying(self.rank, Attempt("join", "joining the process group", backend), connects=True))
         store = next(dist.rendezvous("env://"))[0] if rendezvous == "env" else dist.FileStore(rendezvous, size)
-        dist.init_process_group(backend, rank=self.rank, world_size=size, store=store)
         poll = _Poll(store, size)
+        if self.gpus and poll(store.add(f"samestep-gpu/{_identity(device)}", 1) > 1):
+            # NCCL runs two ranks on one GPU only if it takes them for different machines.
+            os.environ.update(NCCL_HOSTID=f"samestep-{self.rank}", NCCL_IB_DISABLE="1")
+        dist.init_process_group(backend, rank=self.rank, world_size=size, store=store)
         for index, kind in enumerate(transport.COLLECTIVES):
             connects = backend == "nccl" or index == 0
             test = partial(transport.wrong_answers, kind, device)

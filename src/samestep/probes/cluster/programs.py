@@ -17,10 +17,11 @@ from samestep.probes.nodes import Nodes
 from samestep.probes.session import Session
 from samestep.recording import cluster, reader
 from samestep.recording.cluster import IS_THE_COMMAND, NO_JOB, REQUEST_VARIABLE, TASK_VARIABLE
-from samestep.recording.plan import PLAN_VARIABLE, WORLD_VARIABLE, Plan
+from samestep.recording.plan import DEFAULT_WORLD_SIZE, PLAN_VARIABLE, WORLD_VARIABLE, Plan
 
 LAUNCHING_WORDS = ("torchrun", "torch.distributed.run", "torch.distributed.launch", "accelerate launch")
 NO_CONNECTION = 255  # ssh's status
+ONE_MACHINES_RANKS = 8
 LOCAL_MPI = {
     "OMPI_ALLOW_RUN_AS_ROOT": "1",
     "OMPI_ALLOW_RUN_AS_ROOT_CONFIRM": "1",
@@ -38,6 +39,9 @@ class Layout(NamedTuple):
 def main() -> None:
     name, *words = sys.argv[1:]
     session = Session(Plan.load(os.environ[PLAN_VARIABLE]))
+    if words in (["--version"], ["-V"]):
+        print(f"{name} (samestep's stand-in)")
+        return
     handlers = {"srun": _srun, "sbatch": _sbatch, "salloc": _salloc, "mpirun": _mpirun, "mpiexec": _mpirun}
     sys.exit(handlers[name](session, words) if name in handlers else _do_nothing(session, name, words))
 
@@ -51,10 +55,20 @@ def _lay_out(session: Session, request: Request, command: list[str]) -> Layout:
     if asked.world_size == 1 and gpus < 2:
         return Layout(asked, session.num_devices)  # whatever it starts decides, as it would with no srun
     starts_ranks = asked.ranks_each == 1 and gpus > 1
-    ranks = nodes.decide(session, Nodes(asked.number, gpus) if starts_ranks else asked)
+    ranks = nodes.decide(session, _within_capacity(session, Nodes(asked.number, gpus) if starts_ranks else asked))
     if starts_ranks or (launches and asked.ranks_each == 1):
         return Layout(Nodes(ranks.number, 1), ranks.ranks_each)
     return Layout(ranks, ranks.ranks_each)
+
+
+def _within_capacity(session: Session, asked: Nodes) -> Nodes:
+    """Tasks with no number of machines may be meant for many."""
+    room = max(ONE_MACHINES_RANKS, nodes.capacity())
+    if asked.number > 1 or asked.world_size <= room or session.plan.world_size:
+        return asked
+    ranks = max(DEFAULT_WORLD_SIZE, nodes.capacity())
+    session.note("altered", f"{ranks} tasks ran in place of {asked.world_size}")
+    return Nodes(1, ranks)
 
 
 def _job() -> Request:
@@ -70,10 +84,15 @@ def _srun(session: Session, words: list[str]) -> int:
 
 
 def _mpirun(session: Session, words: list[str]) -> int:
-    request, command = requests.of_mpi(words)
+    own, command = requests.of_mpi(words)
+    request = own.within(_job())
     tasks, _ = _lay_out(session, request, command)
-    if command and find_spec("mpi4py") and (real := _real_mpirun()):  # variables alone would not let it communicate
+    if (
+        command and find_spec("mpi4py") and (real := _real_mpirun(session))
+    ):  # variables alone would not let it communicate
         session.note("altered", "mpirun started all tasks on this machine")
+        if tasks.number > 1:
+            session.note("unchecked", "node ranks (with mpi4py, each task's local rank is its global one)")
         count = str(tasks.world_size)
         launch = [real, "-n", count, "-host", cluster.HOST, *_runnable(command)]
         return _run_tasks(request, launch, Nodes(1, 1), lambda task: LOCAL_MPI)
@@ -81,9 +100,9 @@ def _mpirun(session: Session, words: list[str]) -> int:
     return _run_tasks(request, command, tasks, lambda task: cluster.of_mpi_task(task, *tasks))
 
 
-def _real_mpirun() -> str | None:
-    ours = os.path.dirname(shutil.which("scancel") or "")
-    return shutil.which("mpirun", path=os.pathsep.join(entry for entry in os.get_exec_path() if entry != ours))
+def _real_mpirun(session: Session) -> str | None:
+    others = (entry for entry in os.get_exec_path() if not Path(entry).is_relative_to(session.folder.parent))
+    return shutil.which("mpirun", path=os.pathsep.join(others))
 
 
 def _sbatch(session: Session, words: list[str]) -> int:
@@ -98,7 +117,11 @@ def _sbatch(session: Session, words: list[str]) -> int:
         session.refuse("sbatch was given no script that exists")
     text = Path(command[0]).read_text(errors="replace")
     interpreter = text.partition("\n")[0][2:].split(maxsplit=1) if text.startswith("#!") else ["bash"]
-    return _in_job(session, [*requests.directives(text), *options], [*map(str.strip, interpreter), *command])
+    return _in_job(
+        session,
+        [*requests.directives(text), *options],
+        [*map(str.strip, interpreter), os.path.abspath(command[0]), *command[1:]],
+    )
 
 
 def _wrapped_command(words: list[str]) -> str:
@@ -115,12 +138,15 @@ def _salloc(session: Session, words: list[str]) -> int:
 
 def _in_job(session: Session, options: list[str], command: list[str]) -> int:
     """Runs a batch script. Its own `srun` starts the tasks."""
-    options = [*shlex.split(os.environ.get(REQUEST_VARIABLE, "")), *options]
     request = requests.of_slurm(options)[0]
     tasks, gpus = _lay_out(session, request, [])
     os.environ.pop(WORLD_VARIABLE, None)  # a launcher in the script may have a count of its own
     session.note("altered", "the job's script ran on this machine, with SLURM's variables. No job was submitted")
-    variables = {**cluster.of_job(*tasks, gpus), "SLURM_SUBMIT_DIR": os.getcwd(), REQUEST_VARIABLE: shlex.join(options)}
+    variables = {
+        **cluster.of_job(*tasks, gpus, bool(request.num_tasks or request.tasks_per_node)),
+        "SLURM_SUBMIT_DIR": os.getcwd(),
+        REQUEST_VARIABLE: shlex.join(options),
+    }
     return _run_tasks(request, command, Nodes(1, 1), lambda task: variables)
 
 
@@ -129,13 +155,14 @@ def _runnable(command: list[str]) -> list[str]:
 
 
 def _run_tasks(request: Request, command: list[str], tasks: Nodes, variables: Callable[[int], dict[str, str]]) -> int:
+    if request.folder:
+        os.chdir(request.folder)
     if not command or not shutil.which(_runnable(command)[0]):
         print(f"samestep: {sys.argv[1]} cannot find the program to start: {shlex.join(command[:1])}", file=sys.stderr)
         return 127
     shared = {**os.environ, **dict(request.exports)}
     started = [
-        subprocess.Popen(_runnable(command), env={**shared, **variables(task)}, cwd=request.folder or None)
-        for task in range(tasks.world_size)
+        subprocess.Popen(_runnable(command), env={**shared, **variables(task)}) for task in range(tasks.world_size)
     ]
     statuses = [task.wait() for task in started]
     return max(128 - status if status < 0 else status for status in statuses)

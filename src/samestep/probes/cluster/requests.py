@@ -1,18 +1,20 @@
 """Reads how many machines, tasks and GPUs a command asks a scheduler for."""
 
+import itertools
+import os
 import re
 import shlex
+import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from samestep.probes.nodes import Nodes
 
-# Options that take no value, or take one only after `=`. Any other is followed by its value.
-SLURM_SWITCHES = set(
-    "contiguous disable-status exact exclusive external-launcher get-user-env hold ignore-pbs immediate kill-command "
-    "kill-on-bad-exit label multi-prog nice no-allocate no-bell no-kill no-requeue no-shell overcommit overlap "
-    "oversubscribe parsable preserve-env propagate pty quiet quit-on-interrupt reboot requeue resv-ports spread-job "
-    "test-only unbuffered use-min-nodes verbose bcast compress x11 bell".split()
+# Options whose value may be the next word. Of the others, one that is followed by a program is taken for a switch.
+SLURM_VALUES = set(
+    "account chdir clusters comment constraint container container-image container-name container-workdir dependency "
+    "distribution epilog error exclude export input job-name licenses mail-user mpi network nodefile nodelist output "
+    "partition prolog qos reservation task-epilog task-prolog wckey wrap".split()
 )
 SLURM_LETTER_SWITCHES = "EHIKkOQlsuvXZ"
 SLURM_COUNTS = {
@@ -22,12 +24,14 @@ SLURM_COUNTS = {
     **dict.fromkeys(("gres", "gpus-per-node"), "gpus_per_node"),
     **dict.fromkeys(("G", "gpus"), "num_gpus"),
     "gpus-per-task": "gpus_per_task",
+    "ntasks-per-gpu": "tasks_per_gpu",
 }
 # mpirun's options by the number of their values. Any other has none.
 MPI_VALUES = {
     **dict.fromkeys(
         "n np c N npernode ppn perhost H host hosts hostfile machinefile f x wd wdir bind-to map-by rank-by prefix "
-        "rankfile rf path output output-filename timeout am tune npersocket cpus-per-proc cpu-set launcher".split(),
+        "rankfile rf path output output-filename timeout am tune npersocket cpus-per-proc cpu-set launcher "
+        "cpu-list bootstrap iface machine default-hostfile report-uri xterm".split(),
         1,
     ),
     **dict.fromkeys(("mca", "gmca", "prtemca", "pmixmca", "env", "genv"), 2),
@@ -48,6 +52,7 @@ class Request:
     gpus_per_node: int = 0
     gpus_per_task: int = 0
     num_gpus: int = 0
+    tasks_per_gpu: int = 0
     folder: str = ""
     exports: tuple[tuple[str, str], ...] = ()
 
@@ -88,13 +93,21 @@ def of_slurm(words: Sequence[str]) -> tuple[Request, list[str]]:
             break
         if word.startswith("--"):
             name, equals, value = word[2:].partition("=")
-            takes_next = not equals and name not in SLURM_SWITCHES
+            takes_next = not equals and (name in SLURM_VALUES or not _begins_anew(rest))
         else:
             letters = word[1:].lstrip(SLURM_LETTER_SWITCHES)
             name, value = letters[:1], letters[1:].removeprefix("=")
-            takes_next = name.isalpha() and not value
+            takes_next = name.isalpha() and not value and not (name == "W" and _begins_anew(rest))
         request = _with_slurm_option(request, name, rest.pop(0) if takes_next and rest else value)
+    if request.tasks_per_gpu and not request.num_tasks and request.gpus_on_each_node:
+        request = replace(request, tasks_per_node=request.tasks_per_gpu * request.gpus_on_each_node)
     return request, rest
+
+
+def _begins_anew(rest: list[str]) -> bool:
+    """Whether the next word is an option or a program, and so no value."""
+    word = rest[0] if rest else "-"
+    return word.startswith("-") or word.endswith((".py", ".sh")) or os.path.isfile(word) or bool(shutil.which(word))
 
 
 def _with_slurm_option(request: Request, name: str, value: str) -> Request:
@@ -104,16 +117,17 @@ def _with_slurm_option(request: Request, name: str, value: str) -> Request:
         pairs = (entry.partition("=") for entry in value.split(","))
         return replace(request, exports=tuple((key, text) for key, equals, text in pairs if equals))
     if name == "gres":  # such as gpu:a100:4,tmp:10G
-        value = next((entry for entry in value.split(",") if entry.startswith("gpu")), "0")
-    if name in SLURM_COUNTS:
+        value = next((entry for entry in value.split(",") if entry.partition(":")[0] == "gpu"), "")
+    if name in SLURM_COUNTS and value:
         count = re.match(r"\d+(?=$|-)", value.rpartition(":")[2])  # a range of machines counts as its least
         return _with_count(request, SLURM_COUNTS[name], int(count[0]) if count else 1)
     return request
 
 
 def directives(script: str) -> list[str]:
-    """The options in a batch script's #SBATCH lines."""
-    lines = re.findall(r"^#SBATCH\s(.*)", script, re.MULTILINE)
+    """The options in a batch script's #SBATCH lines, which end at its first command."""
+    head = itertools.takewhile(lambda line: line.lstrip()[:1] in ("", "#"), script.splitlines())
+    lines = (line.removeprefix("#SBATCH") for line in head if line.startswith("#SBATCH"))
     return [word for line in lines for word in shlex.split(line, comments=True)]
 
 
@@ -135,6 +149,8 @@ def _with_mpi_option(request: Request, name: str, values: list[str]) -> Request:
         num_nodes = len({host for host, _, _ in hosts})
         slots = sum(int(count) if count.isdigit() else 1 for _, _, count in hosts)
         return replace(request, num_nodes=num_nodes, tasks_per_node=request.tasks_per_node or slots // num_nodes)
+    if name == "map-by" and (each := re.match(r"ppr:(\d+):node", values[0])):
+        return replace(request, tasks_per_node=int(each[1]))
     if name in ("wd", "wdir"):
         return replace(request, folder=values[0])
     key, equals, text = "=".join(values).partition("=")

@@ -177,13 +177,6 @@ def second_connection_to_store() -> Any:
     return dist.TCPStore(inner.host, inner.port, wait_for_workers=False) if isinstance(inner, dist.TCPStore) else store
 
 
-def has_key(store: Any, key: str) -> bool:
-    if hasattr(store, "check"):
-        return store.check([key])
-    # This sets nothing, since the expected value is never there. For an absent key it returns that value.
-    return store.compare_set(key, "absent", "") != b"absent"
-
-
 def is_lost_connection(error: Exception) -> bool:
     if hasattr(dist, "DistError"):
         return isinstance(error, dist.DistError)

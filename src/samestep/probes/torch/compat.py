@@ -22,6 +22,7 @@ HAS_FSDP2 = HAS_ACCELERATOR or module_exists("torch.distributed._composable.fsdp
 SCALES_ON_CPU = hasattr(torch.amp, "GradScaler")
 FUSES_ON_CPU = hasattr(torch, "_fused_adagrad_")  # it came with the CPU's kernels for all fused optimizers
 UNBOXES_GROUPS = hasattr(dist.ProcessGroup, "unbox")
+GLOO_SUMS_BFLOAT16 = UNBOXES_GROUPS  # they came in one release
 BOXES_WORK = hasattr(dist.Work, "unbox") and hasattr(dist.Work, "boxed")
 TELLS_REDUCTION = hasattr(torch.classes.c10d.ReduceOp(), "op")
 TELLS_IF_AWAITED = any(entry.name == "async_op" for entry in torch.ops.c10d.allreduce_.default._schema.arguments)

@@ -1,4 +1,7 @@
-"""What the CPU computes in place of an op that only a GPU has. Each form gives the op's first output."""
+"""What the CPU computes in place of an op that only a GPU has. Each form gives the op's first output.
+
+They work in float32, as the kernels do inside: float64 would keep scores that a mask of -1e9 swallows.
+"""
 
 from typing import Any
 
@@ -30,22 +33,22 @@ def on_cpu(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
 
 
 def _attention(given: dict[str, Any]) -> torch.Tensor:
-    query, key, value = (given[name].double() for name in ("query", "key", "value"))
+    query, key, value = (given[name].float() for name in ("query", "key", "value"))
     key, value = (part.repeat_interleave(query.shape[1] // part.shape[1], 1) for part in (key, value))
     bias, upstream = given.get("attn_bias"), given.get("grad_out", given.get("grad_out_"))
     output = functional.scaled_dot_product_attention(
         query.requires_grad_(),
         key,
         value,
-        None if bias is None else bias.double(),
+        None if bias is None else bias.float(),
         is_causal=given.get("is_causal", False),
         scale=given.get("scale"),
     )
-    return output.detach() if upstream is None else torch.autograd.grad(output, query, upstream.double())[0]
+    return output.detach() if upstream is None else torch.autograd.grad(output, query, upstream.float())[0]
 
 
 def _batch_norm_gradient(given: dict[str, Any]) -> torch.Tensor:
     """cuDNN's is used only in training."""
-    values = given["input"].double().requires_grad_()
-    output = functional.batch_norm(values, None, None, given["weight"].double(), training=True, eps=given["epsilon"])
-    return torch.autograd.grad(output, values, given["grad_output"].double())[0]
+    values = given["input"].float().requires_grad_()
+    output = functional.batch_norm(values, None, None, given["weight"].float(), training=True, eps=given["epsilon"])
+    return torch.autograd.grad(output, values, given["grad_output"].float())[0]

@@ -90,7 +90,7 @@ def _adapt(session: Session, devices: Devices) -> None:
         session.apply(virtual_gpus(session, devices))
     else:
         session.apply(real_gpus())
-        ExistingDevices(devices).__enter__()
+        ExistingDevices(session, devices).__enter__()
     session.apply(DataParallel(session, devices).patches())
     session.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:

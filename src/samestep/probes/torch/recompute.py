@@ -27,7 +27,7 @@ def _load(data: bytes) -> Any:
 
 def _error(output: torch.Tensor, expected: torch.Tensor) -> float:
     """Beyond what two kernels for half precision differ by."""
-    if not torch.equal(output.isfinite(), expected.isfinite()):
+    if not torch.equal(output.isfinite(), expected.to(output.dtype).isfinite()):
         return math.inf
     expected = expected.double()
     wrong = (output.double() - expected).nan_to_num(0, 0, 0).norm() / expected.nan_to_num(0, 0, 0).norm()

@@ -98,29 +98,36 @@ class Link:
         """One round of talk. Returns whether it was the last."""
         store = self._store
         leaving = self._leaving.is_set()
-        orders: Orders = messages.decode(store.get("orders")) if c10d.has_key(store, "orders") else Orders()
+        orders: Orders = messages.decode(store.get("orders")) if self._count("num-orders") else Orders()
         if orders.stop:
             sys.stderr.flush()
             os._exit(STOPPED)
         if orders.done:
             return True
-        if not c10d.has_key(store, f"{self.rank}/{self._num_sent - MAX_UNREAD}"):
+        if self._num_sent - self._count(f"num-read/{self.rank}") < MAX_UNREAD:
             store.set(f"{self.rank}/{self._num_sent}", messages.encode(self._status(orders, leaving)))
-            self._num_sent += 1
+            self._num_sent = store.add(f"num-sent/{self.rank}", 1)
         if self._judge:
             self._consult(self._judge, orders)
         return False
 
+    def _count(self, key: str) -> int:
+        """Counters tell what is there, since an older store cannot be asked for a key without waiting for it."""
+        return self._store.add(key, 0)
+
     def _consult(self, judge: Judge, standing: Orders) -> None:
         store = self._store
         for rank in range(self.world_size):
-            while c10d.has_key(store, key := f"{rank}/{self._num_read[rank]}"):
-                judge.receive(rank, messages.decode(store.get(key)))
-                store.delete_key(key)
-                self._num_read[rank] += 1
+            unread = range(self._num_read[rank], self._count(f"num-sent/{rank}"))
+            for number in unread:
+                judge.receive(rank, messages.decode(store.get(f"{rank}/{number}")))
+                store.delete_key(f"{rank}/{number}")
+            if unread:
+                self._num_read[rank] = store.add(f"num-read/{rank}", len(unread))
         orders = judge.decide()
         if orders != standing:
             store.set("orders", messages.encode(orders))
+            store.add("num-orders", 1)
             if orders.stop:  # the store may live in this process, so let the others read it first
                 time.sleep(2 * BEAT_SECONDS)
 

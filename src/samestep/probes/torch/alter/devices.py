@@ -2,15 +2,14 @@
 
 import os
 import socket
-from functools import cached_property
 from typing import Any
 
 import torch
 
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
-from samestep.probes.sites import called_by
-from samestep.recording.events import DEVICE, EMULATED, SHARED_GPUS
+from samestep.probes.sites import called_by, caller
+from samestep.recording.events import DEVICE, EMULATED, NO_SUCH_GPU, SHARED_GPUS
 
 FACTORIES = (
     "arange as_tensor asarray bartlett_window blackman_window empty empty_like empty_strided eye full full_like "
@@ -34,13 +33,21 @@ class Devices:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._real_count = torch.cuda.device_count
+        self._counts: dict[str | None, int] = {}  # by the GPUs that are visible
+        can_use_gpus = (torch.version.cuda or torch.version.hip) and session.plan.device != "cpu"
+        self.virtual = not (can_use_gpus and self.num_real)
         self.current = 0
         self.in_use = False  # the script has asked for a GPU
 
-    @cached_property
+    @property
     def num_real(self) -> int:
-        can_use_gpus = (torch.version.cuda or torch.version.hip) and self._session.plan.device != "cpu"
-        return self._real_count() if can_use_gpus else 0
+        """A script may choose its GPUs after it has imported torch, and an older torch never counts them again."""
+        visible = os.environ.get("CUDA_VISIBLE_DEVICES")
+        if visible not in self._counts:
+            self._counts[visible] = self._real_count()
+            if not torch.cuda.is_initialized() and hasattr(self._real_count, "cache_clear"):
+                self._real_count.cache_clear()
+        return self._counts[visible]
 
     @property
     def description(self) -> str:
@@ -50,16 +57,14 @@ class Devices:
         return f"{self.num_real} x cuda {torch.version.cuda or torch.version.hip}"
 
     @property
-    def virtual(self) -> bool:
-        return not self.num_real
-
-    @property
     def are_shared(self) -> bool:
         """Each emulated machine counts its GPUs from the first."""
         return not self.virtual and (self.num_real < self._session.num_devices or self._session.num_nodes > 1)
 
     def used(self) -> None:
         is_first, self.in_use = not self.in_use, True
+        if not self.virtual and not self.num_real:
+            self._session.refuse(NO_SUCH_GPU)
         if is_first and not self.virtual:
             self._session.state(DEVICE, self.description)
         if self.virtual:
@@ -70,7 +75,7 @@ class Devices:
 
     def place(self, device: Any) -> Any:
         """Where a tensor meant for `device` goes. Anything that does not name a GPU comes back unchanged."""
-        if type(device) is int:
+        if type(device) is int and device >= 0:  # torch.cuda takes a negative one for none
             device = f"cuda:{device}"
         if not isinstance(device, (str, torch.device)) or not str(device).startswith("cuda"):
             return device
@@ -79,7 +84,7 @@ class Devices:
 
     def existing(self, device: torch.device) -> torch.device:
         """The real GPU that stands for this one."""
-        is_beyond = device.type == "cuda" and (device.index or 0) >= self.num_real
+        is_beyond = device.type == "cuda" and (device.index or 0) >= self.num_real > 0
         return torch.device("cuda", device.index % self.num_real) if is_beyond else device
 
     def note_model(self, model: torch.nn.Module) -> None:
@@ -158,7 +163,9 @@ class Devices:
     def _barrier(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, args, kwargs)
         if call.arguments.get("device_ids"):
-            call.arguments["device_ids"] = None if self.virtual else [torch.cuda.current_device()]
+            call.arguments["device_ids"] = (
+                None if self.virtual else [self.place(number).index for number in call.arguments["device_ids"]]
+            )
         return original(*call.args, **call.kwargs)
 
 
@@ -172,15 +179,21 @@ class DeviceNumbers(torch.overrides.TorchFunctionMode):
 
 
 class ExistingDevices(torch.overrides.TorchFunctionMode):
-    """Where ranks share GPUs, each `torch.device` names one that exists. So it equals its tensors' `device`."""
+    """Where ranks share GPUs, each `torch.device` that a library makes names one that exists.
 
-    def __init__(self, devices: Devices) -> None:
+    The script's own keep their numbers, which it may take for its rank.
+    """
+
+    def __init__(self, session: Session, devices: Devices) -> None:
         super().__init__()
+        self._sites = session.sites
         self._devices = devices
 
     def __torch_function__(self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         result = function(*args, **(kwargs or {}))
-        return self._devices.existing(result) if function is torch.device else result
+        if function is not torch.device or self._sites.user_file(caller().f_code.co_filename):
+            return result
+        return self._devices.existing(result)
 
 
 def generator_class(devices: Devices) -> type:

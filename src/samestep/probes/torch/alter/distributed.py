@@ -18,7 +18,7 @@ from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import Devices, called_by_torch
 from samestep.probes.torch.alter.nccl import stand_in_for_nccl
 from samestep.recording import cluster
-from samestep.recording.plan import WORLD_VARIABLE, note_exit, rank_environment
+from samestep.recording.plan import ON_LOOPBACK, WORLD_VARIABLE, note_exit, rank_environment
 
 # The parent tells a hang from a slow rank; the script's own limit would only cut that short.
 PATIENCE = timedelta(hours=6)
@@ -57,9 +57,14 @@ class Distributed:
         if self._session.is_reference and "TORCHELASTIC_RUN_ID" in os.environ:
             self._session.refuse("its only worker takes itself for the launcher, and starts workers again")
         asked = Nodes(config.min_nodes, config.nproc_per_node)
-        if self._is_spare_launcher(asked):
-            return {}
+        if cluster.task_of(os.environ)[1] > 1 and asked.number == 1:
+            self._session.refuse(
+                "each of the job's tasks starts a launcher for one machine, so they do not train together. "
+                "Give the launcher the number of machines, and start one task on each"
+            )
         if not isinstance(entrypoint, str):
+            if cluster.task_of(os.environ)[0]:
+                return {}
             if asked.number > 1:
                 self._session.note("unchecked", "node ranks (a launcher that calls a function ran on one node)")
             config.nproc_per_node = nodes.decide(self._session, Nodes(1, asked.world_size)).world_size
@@ -69,8 +74,10 @@ class Distributed:
         return {}
 
     def _run_workers(self, layout: Nodes, entrypoint: str, args: list[Any]) -> None:
+        """A scheduler starts a launcher for each machine, perhaps with other arguments. A lone one stands for all."""
+        task, num_tasks = cluster.task_of(os.environ)
         workers = {}
-        for rank in range(layout.world_size):
+        for rank in (rank for rank in range(layout.world_size) if rank // layout.ranks_each % num_tasks == task):
             variables = rank_environment(rank, layout.world_size, layout.number)
             if cluster.TASK_VARIABLE in os.environ and "SLURM_NODEID" in os.environ:  # one task for each machine
                 variables.update(dict.fromkeys(("SLURM_NODEID", "SLURM_PROCID"), variables["GROUP_RANK"]))
@@ -85,21 +92,11 @@ class Distributed:
         if any(status > 0 for status in statuses):
             raise SystemExit(max(statuses))
 
-    def _is_spare_launcher(self, asked: Nodes) -> bool:
-        """A scheduler starts a launcher for each machine. The first starts the workers of all."""
-        task, num_tasks = cluster.task_of(os.environ)
-        if num_tasks > 1 and asked.number == 1:
-            self._session.refuse(
-                "each of the job's tasks starts a launcher for one machine, so they do not train together. "
-                "Give the launcher the number of machines, and start one task on each"
-            )
-        return task > 0
-
     def _spawn(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         call = bind(original, args, kwargs)
         requested = call.arguments.get("nprocs", 1)
         call.arguments["nprocs"] = 1 if self._session.is_reference else requested
-        os.environ[WORLD_VARIABLE] = str(call.arguments["nprocs"])
+        os.environ[WORLD_VARIABLE] = str(call.arguments["nprocs"] * self._session.num_nodes)
         os.environ[SPAWNED_WITH] = " ".join(constants.names_given_as(self._session.sites, NUM_WORKERS))
         return original(*call.args, **call.kwargs)
 
@@ -119,9 +116,12 @@ class Distributed:
                 "the script joins a process group, but nothing told it its rank. "
                 "Start it as you would on GPUs: `samestep check torchrun ...`, or `samestep check train.py`"
             )
+        if rank >= size:
+            session.refuse(f"the script joins a process group as rank {rank}, but gives its world size as {size}")
         if session.is_reference and size > 1:
             self._shrink(rank, size)
             size = 1
+        os.environ.update(ON_LOOPBACK)  # a job's script may name the cluster's interface
         self._devices.before_communicating(rank)
         self._num_groups += 1
         given.pop("init_method", None)
@@ -167,10 +167,10 @@ class Distributed:
     def _place(self, given: dict[str, Any]) -> None:
         if self._session.plan.crash_control == "plain":
             return
+        backend = str(given.get("backend")).lower()
+        if "nccl" in backend:
+            self._devices.used()
         if self._devices.virtual:
-            backend = str(given.get("backend")).lower()
-            if "nccl" in backend:
-                self._devices.used()
             if backend != "gloo":  # with none named, GPU tensors would go through NCCL
                 self._as_nccl = self._as_nccl or stand_in_for_nccl()
             given.update(backend="gloo")

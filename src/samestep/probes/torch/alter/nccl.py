@@ -10,7 +10,7 @@ import torch.distributed as dist
 from samestep.probes.torch import c10d, compat
 
 Call = Callable[..., Any]
-GLOO_LACKS = (torch.int16, torch.float8_e4m3fn, torch.float8_e5m2)
+GLOO_LACKS = (torch.bfloat16, torch.int16, torch.float8_e4m3fn, torch.float8_e5m2)  # bfloat16 in older versions only
 _thread = threading.local()  # holds the factor of the latest reduction that this thread chose
 
 
@@ -49,6 +49,10 @@ def _needs_a_sum(reduction: Any) -> bool:
     return c10d.reduction_name(reduction) in ("other", "avg")
 
 
+def _must_be_widened(tensor: torch.Tensor) -> bool:
+    return tensor.dtype == torch.bfloat16 and not compat.GLOO_SUMS_BFLOAT16
+
+
 def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tensor]:
     """A function that returns a new tensor with the reduction over all ranks."""
     members, name = c10d.group_of(group), c10d.reduction_name(reduction)
@@ -58,7 +62,8 @@ def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tenso
         raise ValueError("Cannot use a bitwise ReduceOp with NCCL")
 
     def reduce(tensor: torch.Tensor) -> torch.Tensor:
-        total = tensor.detach().clone(memory_format=torch.contiguous_format)
+        dtype = torch.float32 if _must_be_widened(tensor) else tensor.dtype
+        total = tensor.detach().to(dtype, memory_format=torch.contiguous_format, copy=True)
         if name == "other":
             total *= factor
         dist.all_reduce(total, getattr(dist.ReduceOp, chosen.upper()), members)
@@ -71,7 +76,7 @@ def _reducer(group: Any, reduction: Any) -> Callable[[torch.Tensor], torch.Tenso
 
 def _all_reduce(call: Call, tensors: list[torch.Tensor], group: Any, reduction: Any, *rest: Any) -> Any:
     is_bitwise = c10d.reduction_name(reduction) == "other" and getattr(_thread, "factor", None) is None
-    if is_bitwise or not _needs_a_sum(reduction):
+    if is_bitwise or not (_needs_a_sum(reduction) or _must_be_widened(tensors[0])):
         return None
     reduce = _reducer(group, reduction)
     for tensor in tensors:
