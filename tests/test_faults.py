@@ -20,7 +20,7 @@ BELOW_THE_PROBES = """
                 {damage}
             return result
     probes = _pop_mode()
-    _push_mode(Faulty())
+    _push_mode(faulty := Faulty())
     _push_mode(probes)
 """
 BACKWARD = "optimizer.zero_grad()\nloss.backward()  # here"
@@ -194,6 +194,12 @@ FAULTS = {
         loss="mean = model(x).mean(0) / world\ndist.all_reduce(mean)  # here\nloss = mean.square().sum()"
     ),
     "hyperparameter-differs/loss scale": dict(
+        before='scaler = torch.amp.GradScaler("cpu", init_scale=256 * (1 + rank))',
+        backward="optimizer.zero_grad()\nscaler.scale(loss).backward()  # here",
+        step="scaler.step(optimizer)\nscaler.update()",
+    ),
+    "hyperparameter-differs/loss scale under a fused optimizer": dict(
+        optimizer="optimizer = torch.optim.AdamW(net.parameters(), fused=True)",
         before='scaler = torch.amp.GradScaler("cpu", init_scale=256 * (1 + rank))',
         backward="optimizer.zero_grad()\nscaler.scale(loss).backward()  # here",
         step="scaler.step(optimizer)\nscaler.update()",

@@ -330,6 +330,10 @@ def test_the_default_mode_resumes_on_another_rank_count(workspace):
 
 
 def test_a_checkpoint_of_format_1_still_resumes():
+    with torch.random.fork_rng([]):
+        torch.manual_seed(0)
+        if torch.empty(4).bernoulli_(0.5).tolist() != [0, 0, 1, 0]:
+            pytest.skip("this build draws other dropout masks than the one that wrote the sample")
     resumed = run_ranks(1, train_with_dropout, 9, SAMPLE_CHECKPOINT)[0]
     assert resumed == pytest.approx(run_ranks(1, train_with_dropout)[0], abs=1e-5)
 

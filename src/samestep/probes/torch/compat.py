@@ -48,6 +48,7 @@ without_function_modes = torch._C.DisableTorchFunction
 
 COMPILER = "torch._dynamo"  # every optimizer imports it, which takes as long as torch itself
 
+_entered: list[Any] = []
 _packing_seen = threading.Event()  # the script has saved tensors through hooks, as activation checkpointing does
 
 
@@ -55,6 +56,12 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # or the first op would import dynamo, which takes seconds
+
+
+def enter_for_good(mode: DispatchMode) -> None:
+    """An older torch frees a mode that it sets aside, if nothing else holds it."""
+    _entered.append(mode)
+    mode.__enter__()
 
 
 @contextmanager
@@ -96,7 +103,6 @@ def unfused_attention() -> AbstractContextManager[Any]:
 
 
 def leave_modes() -> None:
-    """The list keeps each mode alive: an older torch crashes if it pops the last reference to one."""
     for _ in _python_dispatch._get_current_dispatch_mode_stack():
         _python_dispatch._pop_mode()
 

@@ -190,4 +190,5 @@ def _observe(session: Session, devices: Devices) -> None:
     session.apply(landmarks(session, states))
     session.apply(lightning_epochs(pacer))
     calls.__enter__()
-    Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand).__enter__()
+    ops = Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand)
+    compat.enter_for_good(ops)
