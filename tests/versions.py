@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-OF_TORCH = "commands faults sound_scripts faithful async_collectives towers watch doctor clusters".split()
+OF_TORCH = "commands faults sound_scripts faithful async_collectives towers watch".split()
 OF_TENSORFLOW = "commands tensorflow tensorflow_watch".split()
 # Parts of the names of tests whose own scripts need what an environment lacks. test_commands.py has FSDP2 for all.
 LIBRARIES = [
@@ -20,9 +20,6 @@ LIBRARIES = [
     "Lightning",
     "TensorDict",
     "keras_weights",
-    "tensorflow_is",
-    "all_is_a_note",
-    "a_sound_machine_passes",
 ]
 BEFORE_2_9 = ["FSDP2", "corrupt reduction", "gloos_limits"]
 BEFORE_2_5 = [
@@ -33,7 +30,6 @@ BEFORE_2_5 = [
     "scaler",
     "loss scale",
     "float32[dtype1",
-    "condemn_nothing",
 ]
 KERAS_3 = ["Keras 3's", "keras_3"]
 

@@ -6,7 +6,6 @@ from samestep.analysis import collectives, gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding, at
 from samestep.outcomes import Passed, Result, Skipped
-from samestep.recording.events import Update
 from samestep.rules.phrases import per_shard
 from samestep.rules.rule import NO_STEP, Occasion, Rule
 
@@ -50,7 +49,7 @@ def _loss_scales(evidence: Evidence) -> Iterator[Finding]:
     for step in evidence.agreement.steps:
         found = gradients.updates(evidence.recording, step)
         by_rank = [update.loss_scale for update in found]
-        if len(set(by_rank)) > 1 and step <= evidence.agreement.sound_until and _are_unscaled_apart(found):
+        if len(set(by_rank)) > 1 and step <= evidence.agreement.sound_until and replicas.unsynced(found):
             sites = [site for update in found for site in update.scale_sites]
             yield Finding(
                 RULE.cause,
@@ -64,16 +63,6 @@ def _loss_scales(evidence: Evidence) -> Iterator[Finding]:
                 variant="loss-scale",
             )
             return
-
-
-def _are_unscaled_apart(found: list[Update]) -> bool:
-    """A fused optimizer is given equal bits on all ranks, and unscales them itself."""
-    first, *others = (
-        {name: value.sketch for name, value in update.gradients.items() if not value.piece} for update in found
-    )
-    return bool(replicas.unsynced(found)) or any(
-        other.keys() == first.keys() and gradients.differing(other, first) for other in others
-    )
 
 
 RULE: Rule = Rule(

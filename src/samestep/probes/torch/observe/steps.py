@@ -204,7 +204,10 @@ class StepCounter(Listener):
 
 
 def _gradient(gradient: torch.Tensor, divisor: float) -> Value:
+    """A fused optimizer unscales for itself, so equal bits are the same gradient only under the same divisor."""
     blob, array = blob_of(gradient)
+    if divisor != 1:
+        blob = replace(blob, digest=digest(f"{blob.digest}/{divisor}".encode()))
     with np.errstate(all="ignore"):
         sketch = sketch_of(gradient, array) / np.float32(divisor)
     return Value(blob, sketch, "gradient", piece=piece_of(gradient))
