@@ -49,6 +49,9 @@ SOUND = {
             epoch(strategy.experimental_distribute_dataset(dataset))
         """,
     ),
+    "a gather under the default reduction, which cannot run eagerly": loop(
+        loss="loss = tf.reduce_mean(context.all_gather(each, 0)) / context.num_replicas_in_sync"
+    ),
     "a hard-coded list of GPUs": loop(
         strategy="NUM_GPUS = 2\nstrategy = tf.distribute.MirroredStrategy(\n"
         '    [f"/gpu:{i}" for i in range(NUM_GPUS)], tf.distribute.NcclAllReduce())',

@@ -5,6 +5,14 @@ from samestep.advice.table import Table
 ALL_REDUCE = 'tf.distribute.get_replica_context().all_reduce("SUM", ...)'
 
 BY_LIBRARY: dict[str, Table] = {
+    "keras-no-sum": {
+        "gradient-not-synced": "this is a fault of Keras 3 before 3.5, whose optimizers never sum the replicas' "
+        "gradients. Install Keras 3.8 or later, or use tf-keras",
+    },
+    "keras-no-scaling": {
+        "gradient-scale": "before Keras 3.8, its losses are not divided by the number of replicas, though the "
+        "gradients are summed: install 3.8 or later. In a loop of your own, use tf.nn.compute_average_loss",
+    },
     "keras-clipping": {
         "clip-before-sync": "this is Keras 3's own default: it clips each replica's gradient, and sums afterwards. "
         "Drop the optimizer's clip option, and clip the sum in a subclass: `samestep explain clip-before-sync` has one",

@@ -32,7 +32,7 @@ class StepFacts:
     settings: GroupSettings = ()
     site: Site | None = None
     backward_site: Site | None = None
-    library: str = ""
+    libraries: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)

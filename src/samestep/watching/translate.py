@@ -45,8 +45,8 @@ def _recording(by_rank: list[list[Event]]) -> Recording:
 
 
 def _library(summary: StepSummary) -> Iterator[Event]:
-    if summary.facts.library:
-        yield events.Note(summary.step, "library", summary.facts.library)
+    for library in summary.facts.libraries:
+        yield events.Note(summary.step, "library", library)
 
 
 def _summary_events(summary: StepSummary) -> Iterator[Event]:

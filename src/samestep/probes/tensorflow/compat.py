@@ -142,6 +142,28 @@ def batch_norm_classes() -> tuple[type, ...]:
     return tuple(getattr(module, method.removesuffix(".call")) for module, method in loaded)
 
 
+def metric_classes() -> tuple[type, ...]:
+    """Before Keras 3.8, a metric's variables are mirrored ones, though each replica keeps its own sums in them."""
+    module = sys.modules.get("keras.src.metrics.metric")
+    return (module.Metric,) if module else ()
+
+
+def faults_of_keras(optimizer: Any) -> list[str]:
+    """Those that the optimizer's release has under MirroredStrategy, by their names in the advice."""
+    if not any(kind.__module__.partition(".")[0] in KERAS_3 for kind in type(optimizer).__mro__):
+        return []
+    optimizers, losses = (
+        sys.modules.get(f"keras.src.{name}") for name in ("backend.tensorflow.optimizer", "losses.loss")
+    )
+    found = []
+    update = optimizers and getattr(optimizers.TFOptimizer, "_backend_update_step", None)
+    if update and "_all_reduce_sum_gradients" not in update.__code__.co_names:
+        found.append("keras-no-sum")
+    if losses and not hasattr(losses, "scale_loss_for_distribution"):
+        found.append("keras-no-scaling")
+    return found
+
+
 def running_statistics(batch_norm: Any) -> list[Any]:
     """The variables in which a batch-normalisation layer keeps figures of the rows that it has seen."""
     attributes = ("moving_mean", "moving_variance", "moving_stddev", "renorm_mean", "renorm_stddev")

@@ -170,7 +170,7 @@ class Hooks(Listener):
             settings=self._engine.settings() if self._engine else (),
             site=self._site,
             backward_site=self._backward_site or self._site,
-            library="tensorflow",
+            libraries=("tensorflow", *compat.faults_of_keras(self._engine and self._engine.optimizer)),
         )
         scale = None if self._scaler is None else measuring.number(compat.loss_scale(self._scaler))
         measures = [Measure(step, True, loss_scale=scale, facts=facts) for _ in range(self._world_size)]

@@ -45,7 +45,7 @@ class Names:
         self.trained: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._known: WeakValueDictionary[str, Any] = WeakValueDictionary()
         self._names: dict[int, str] = {}
-        self._running_statistics: set[str] = set()
+        self._per_replica: set[str] = set()
         self._namer = Namer()
         self._searched = False
 
@@ -66,21 +66,23 @@ class Names:
         return {self.train(inner): variable for inner, variable in plain if inner is not None}
 
     def others(self) -> dict[str, Any]:
-        """Each replica rightly keeps batch normalisation's figures of its own, so those are left out."""
+        """Each replica rightly keeps its own figures for batch normalisation and metrics, so those are left out."""
         if not self._searched:
             self._search()
-        left_out = self._running_statistics.union(self.trained)
+        left_out = self._per_replica.union(self.trained)
         return {name: variable for name, variable in self._known.items() if name not in left_out}
 
     def _search(self) -> None:
         """A model may have been built before watching began."""
         self._searched = True
-        batch_norms = compat.batch_norm_classes()
+        batch_norms, metrics = compat.batch_norm_classes(), compat.metric_classes()
         for item in gc.get_objects():
             if type(item) is compat.MirroredVariable:
                 self._of(item)
             elif issubclass(type(item), batch_norms):
-                self._running_statistics.update(map(self._of, compat.running_statistics(item)))
+                self._per_replica.update(map(self._of, compat.running_statistics(item)))
+            elif issubclass(type(item), metrics):
+                self._per_replica.update(self._of(compat.plain_variable(variable)) for variable in item.variables)
 
 
 def hash_copies(variables: Mapping[str, Any], world_size: int) -> list[Table]:

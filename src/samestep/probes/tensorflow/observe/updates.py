@@ -8,6 +8,7 @@ import tensorflow as tf
 from samestep.engines.protocol import Engine, Listener, Tensor
 from samestep.engines.tensorflow.optimizer import GraphOptimizer
 from samestep.probes.optimizer_state import OptimizerStates
+from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.arrays import blob_of, to_array
 from samestep.probes.tensorflow.observe.graphs import Graphs
 from samestep.probes.tensorflow.observe.replicas import Replicas
@@ -44,6 +45,8 @@ class Updates(Listener):
     def update_begins(self, engine: Engine) -> None:
         if tf.executing_eagerly():
             self._replicas.open_unless_in_run()
+        for fault in compat.faults_of_keras(engine.optimizer):
+            self._recorder.session.note("library", fault, even_muted=True)
 
     def gradients_ready(self, engine: Engine) -> None:
         if not tf.executing_eagerly():
