@@ -15,6 +15,7 @@ PURE_FILES = {
     "test_analysis.py",
     "test_codec.py",
     "test_compare.py",
+    "test_compare_consoles.py",
     "test_complexity.py",
     "test_released.py",
     "test_rules.py",

@@ -307,11 +307,14 @@ def test_every_rule_says_how_it_ended():
         "loss-explodes": "passed",
         "run-diverges": "failed",
         "gradient-outlier": "skipped",
+        "gradient-explodes": "skipped",
         "loss-spike": "passed",
+        "loss-erratic": "passed",
+        "score-collapses": "skipped",
         "non-finite": "passed",
     }
     assert report.checked == ("lr",)
-    assert report.not_checked[0] == "each tower's gradient norm (not logged)"
+    assert report.not_checked[0] == "each tower's gradient norm, the gradient's norm, scores (not logged)"
 
 
 def test_a_column_that_a_rule_gave_up_on_is_not_in_order():

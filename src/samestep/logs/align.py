@@ -3,84 +3,29 @@
 import math
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from samestep.errors import UsageError
 from samestep.logs.aligned import Logs
-from samestep.logs.names import identity, is_evaluation, role
+from samestep.logs.clocks import ORDER, Clocks
+from samestep.logs.names import AXES, identity, is_evaluation, is_metric, role
 from samestep.logs.reading.table import Column
 from samestep.logs.series import Log, Series
 
-AXES = ("samples", "epoch", "step")
-ORDER = "record"  # the axis of logs that have no clock
 MAX_SKEW = 3  # ranks that share a log may be this many records apart; to go further back is to resume
-CLOCK_SAMPLES = 1000  # values that are enough to tell a clock from a constant
-MAX_FALLING_SHARE = 0.1  # a count of samples that falls more often than this is a batch's size, not a total
-RESTART_SHARE = 0.5  # steps that fall at more than this share of the epochs' turns count within each epoch
 EPOCH_TOLERANCE = 0.02  # epochs this close in length are taken to have equally many steps
 MAX_GAP_FACTOR = 2  # NaNs that stand for empty cells come in regular gaps, none over this many times the median
 REPEATED_EPOCH_SHARE = 0.4  # with this share of records repeating an epoch, they are its steps and not duplicates
 
 
-def is_metric(column: str) -> bool:
-    return role(column) not in (*AXES, "rank", "ignored")
+class Source(NamedTuple):
+    """One run's log, as it was read."""
 
-
-class Clocks:
-    """A log's columns that count: steps, epochs, samples seen, and the rank that wrote a row."""
-
-    def __init__(self, columns: dict[str, Column]) -> None:
-        self._columns: dict[str, Column] = {}
-        for name, column in sorted(columns.items(), key=lambda item: (item[1].rows.size, np.ptp(item[1].values))):
-            finite = np.isfinite(column.values)
-            sampled = column.values[finite][:: 1 + finite.size // CLOCK_SAMPLES]
-            if role(name) in (*AXES, "rank") and np.unique(sampled).size > 1:
-                self._columns[role(name)] = column.where(finite)
-        self.steps_per_epoch: float | None = None
-        if self.has("samples") and np.mean(np.diff(self._columns["samples"].values) < 0) > MAX_FALLING_SHARE:
-            del self._columns["samples"]
-        if self.has("step") and self.has("epoch"):
-            self._relate_steps_to_epochs()
-
-    def _relate_steps_to_epochs(self) -> None:
-        step = self._columns["step"]
-        steps = step.values
-        epochs = self.at("epoch", step.rows)
-        turns = np.flatnonzero(np.diff(epochs) > 0)
-        if turns.size and np.mean(steps[turns + 1] < steps[turns]) > RESTART_SHARE:
-            length = steps.max()
-            if steps.min() == 0:
-                length += np.diff(np.unique(steps)).min()
-            steps = steps + (epochs - epochs.min()) * length
-            self._columns["step"] = Column(step.rows, steps)
-        if turns.size > 1 and (span := epochs[turns[-1]] - epochs[turns[0]]) > 0:
-            self.steps_per_epoch = float((steps[turns[-1]] - steps[turns[0]]) / span) or None
-        elif turns.size:
-            self.steps_per_epoch = float(steps[turns[0]] - steps[0] + np.median(np.diff(steps))) or None
-
-    def has(self, clock: str) -> bool:
-        return clock in self._columns
-
-    @property
-    def axes(self) -> list[str]:
-        return [axis for axis in AXES if self.has(axis)]
-
-    def at(self, clock: str, rows: np.ndarray) -> np.ndarray:
-        """A row with no count of its own has the one before it."""
-        if clock == ORDER:
-            return np.arange(1.0, rows.size + 1)
-        column = self._columns[clock]
-        return column.values[np.maximum(np.searchsorted(column.rows, rows, "right") - 1, 0)]
-
-    def own_rows(self, column: Column) -> Column:
-        """Where some rows carry a count, the others with this column are progress bars or summaries."""
-        for clock in filter(self.has, ("step", "epoch")):
-            known = self._columns[clock].rows
-            own = known[np.minimum(np.searchsorted(known, column.rows), known.size - 1)] == column.rows
-            if own.sum() > 1:
-                return column.where(own)
-        return column
+    name: str
+    columns: dict[str, Column]
+    samples_per_step: float | None = None
 
 
 def choose_axis(logs: dict[str, Clocks], wanted: str | None) -> str:
@@ -96,6 +41,8 @@ def choose_axis(logs: dict[str, Clocks], wanted: str | None) -> str:
 
 def _steps_are_alike(logs: list[Clocks]) -> bool:
     """Whether an epoch is known to have equally many steps in each log."""
+    if any(clocks.samples_per_step for clocks in logs):
+        return False
     first, *others = (clocks.steps_per_epoch or math.nan for clocks in logs)
     return all(math.isclose(length, first, rel_tol=EPOCH_TOLERANCE) for length in others)
 
@@ -104,11 +51,14 @@ def _counted(logs: dict[str, Clocks]) -> str:
     return "; ".join(f"{name} counts {' and '.join(clocks.axes) or 'nothing'}" for name, clocks in logs.items())
 
 
-def align(tables: Sequence[tuple[str, dict[str, Column]]], wanted: str | None = None) -> Logs:
-    clocks = [Clocks(columns) for _, columns in tables]
-    axis = choose_axis({name: own for (name, _), own in zip(tables, clocks)}, wanted)
+def align(sources: Sequence[Source], wanted: str | None = None) -> Logs:
+    clocks = [Clocks(source.columns, source.samples_per_step) for source in sources]
+    for source, own in zip(sources, clocks):
+        if source.samples_per_step and not own.samples_per_step:
+            raise UsageError(f"{source.name} counts no steps, so the samples per step are of no use")
+    axis = choose_axis({source.name: own for source, own in zip(sources, clocks)}, wanted)
     remarks: list[str] = []
-    *good, bad = (_log(name, columns, own, axis, remarks) for (name, columns), own in zip(tables, clocks))
+    *good, bad = (_log(source.name, source.columns, own, axis, remarks) for source, own in zip(sources, clocks))
     return Logs(good, bad, axis, list(dict.fromkeys(remarks)))
 
 
@@ -131,7 +81,10 @@ def _log(name: str, columns: dict[str, Column], clocks: Clocks, axis: str, remar
         if len(parts) > 1:
             by_rank[identity(label)] = parts
     last_row = np.array([max(column.rows[-1] for column in columns.values())])
-    return Log(name, series, by_rank, unit, clocks.steps_per_epoch, float(clocks.at(unit, last_row)[0]))
+    last_step = float(clocks.at(unit, last_row)[0])
+    return Log(
+        name, series, by_rank, unit, clocks.steps_per_epoch, last_step, clocks.samples_per_step, clocks.is_excerpt
+    )
 
 
 def _split_by_rank(column: Column, clocks: Clocks) -> dict[int, Column]:
@@ -169,7 +122,7 @@ def _series(name: str, column: Column, clocks: Clocks, axis: str, unit: str) -> 
     steps = clocks.at(unit, column.rows)
     series = Series(name, clocks.at(axis, column.rows), column.values, steps).where(np.argsort(steps, kind="stable"))
     repeated = np.diff(series.steps, prepend=-np.inf) == 0
-    if unit != "epoch" or np.mean(repeated) < REPEATED_EPOCH_SHARE:
+    if unit != "epoch" or np.mean(repeated) < REPEATED_EPOCH_SHARE or is_evaluation(name):
         series = _averaged(series, series.steps)
     if axis == "epoch":
         series = replace(series, x=_within_epochs(series.x))

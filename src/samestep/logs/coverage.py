@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from samestep.logs.align import ORDER
 from samestep.logs.aligned import Logs
+from samestep.logs.clocks import ORDER
 from samestep.logs.departures import MIN_POINTS, MIN_POINTS_ALONE, WATCHED_ROLES, comparable
 from samestep.logs.names import is_evaluation, role
 from samestep.logs.series import Series
@@ -30,7 +30,7 @@ def listed(names: Sequence[str]) -> str:
 def num_values_compared(logs: Logs) -> dict[str, int]:
     """By column."""
     if not logs.good:
-        return {bad.name: bad.y.size for bad, _ in logs.with_role("loss") if bad.y.size >= MIN_POINTS_ALONE}
+        return {bad.name: bad.y.size for bad, _ in logs.with_role("loss", "score") if bad.y.size >= MIN_POINTS_ALONE}
     shared = filter(None, map(comparable, logs.with_role(*WATCHED_ROLES)))
     return {bad.name: bad.y.size for bad, _ in shared}
 
@@ -41,7 +41,7 @@ def obstacle(logs: Logs, compared: Collection[str]) -> str:
         columns = "; ".join(f"{log.name} has {listed(log.columns)}" for log in [*logs.good, logs.bad])
         if logs.good:
             return f"no loss or score that the logs share has {MIN_POINTS} values over one stretch: {columns}"
-        return f"no loss has {MIN_POINTS_ALONE} values: {columns}"
+        return f"no loss or score has {MIN_POINTS_ALONE} values: {columns}"
     for loss, _ in logs.with_role("loss"):
         if loss.name in compared and not is_evaluation(loss.name) and _stops_early(loss, logs.bad.last_step):
             return (
@@ -105,5 +105,6 @@ def _beyond_any_rule(logs: Logs) -> Iterator[Skipped]:
         shared_end = min(good_end, logs.bad.end)
         yield Skipped("the rest of the longer run", f"the other ends at {logs.axis} {shared_end:.6g}")
     if logs.good and logs.axis in ("step", ORDER) and not logs.bad.steps_per_epoch:
-        yield Skipped("whether a step holds as many samples in each run", "no epoch or count of samples is logged")
+        reason = "no epoch or count of samples is logged; give --samples-per-step if they differ"
+        yield Skipped("whether a step holds as many samples in each run", reason)
     yield Skipped("faults that cost less than another seed would", "`samestep check` finds those")

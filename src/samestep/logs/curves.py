@@ -20,6 +20,7 @@ LEVEL_WINDOW_PARTS, MAX_LEVEL_HALF, MIN_BINS_TO_SMOOTH = 30, 7, 12
 NOISE_WINDOW_PARTS, MIN_NOISE_HALF = 10, 8
 MAX_SURPRISE = 6  # in standard deviations, so that one wild value cannot decide an onset
 END_PARTS = 50  # the last of this many parts of a series shows how high it ends
+RAMP_REACH = 4  # a ramp's foot is sought this many times as far before an onset as the values go on after it
 MIN_ALLOWANCE = 0.25  # in standard deviations, so that noise alone does not add up to an onset
 
 
@@ -87,3 +88,23 @@ def onset(surprise: np.ndarray) -> int:
     end = clipped[-max(1, clipped.size // END_PARTS) :]
     allowance = max(np.median(end) / 2, MIN_ALLOWANCE)
     return int(np.argmin(np.concatenate([[0], np.cumsum(clipped - allowance)[:-1]])))
+
+
+def ramp_start(gap: np.ndarray, onset: int) -> int:
+    """A gap that opens slowly began before it stood out.
+
+    If a ramp fits it better than a jump at `onset` does, this is where the ramp has risen by the noise.
+    """
+    first = max(0, onset - RAMP_REACH * (gap.size - onset))
+    places = np.unique(np.linspace(first, gap.size - 1, MAX_BINS).astype(int))
+    feet = places[places < onset]
+    if feet.size < 2 or feet.size == places.size:
+        return onset
+    shapes = np.vstack([places >= onset, np.maximum(places - feet[:, None], 0)]).astype(float)
+    shapes -= shapes.mean(1, keepdims=True)
+    best = int(np.argmax(shapes @ gap[places] / np.linalg.norm(shapes, axis=1)))
+    if best <= 1:
+        return onset
+    slope = shapes[best] @ gap[places] / (shapes[best] @ shapes[best])
+    noise = np.std(gap[places] - slope * shapes[best])
+    return min(onset, int(feet[best - 1] + 1 + noise / slope)) if slope > 0 else onset

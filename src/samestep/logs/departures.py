@@ -1,12 +1,13 @@
 """Finds where a metric turns worse than the good logs' noise allows or, with no good log, than its own past."""
 
+import re
 from dataclasses import dataclass
 
 import numpy as np
 
 from samestep.logs import curves
 from samestep.logs.curves import HUGE, TINY, Trend
-from samestep.logs.names import Role, is_evaluation, role
+from samestep.logs.names import Role, identity, is_evaluation, role
 from samestep.logs.series import Metric, Series
 
 WATCHED_ROLES: tuple[Role, ...] = ("loss", "score", "norm")
@@ -30,6 +31,7 @@ LASTING_SHARE = 0.4  # beyond the margin for this much of the log, it is an erro
 # Against a loss's own past.
 LAST_POINTS = 3  # their median is where the loss ends, since the smoothed level lags behind a late rise
 OVER_FIRST_LOSS = 3  # an exploded term ends this far above where the largest loss began, unless NaN cuts it short
+MIN_WEIGHT = 0.01  # that a term is taken to have in a total
 MIN_GAIN_SIGMAS = 8  # a loss can only fall back if it had clearly improved
 FALL_BACK_SHARE = 0.7  # of that gain, which it then loses
 FALL_BACK_FACTOR = 1.5  # and the level at which it has lost that much is this far above its best
@@ -75,8 +77,17 @@ def find_departures(metrics: list[Metric]) -> list[Departure]:
     """Earliest first. At one point a loss leads, and then the one that grows most."""
     losses = [bad.finite.y for bad, _ in metrics if role(bad.name) == "loss"]
     first_loss = max((float(np.abs(_start(loss)).max()) for loss in losses if loss.size), default=0)
+    if any(_is_an_improving_total(bad) for bad, _ in metrics):
+        first_loss /= MIN_WEIGHT
     found = [departure for metric in metrics if (departure := _departure(metric, first_loss))]
     return sorted(found, key=lambda entry: (entry.x, role(entry.series.name) != "loss", -_growth(entry)))
+
+
+def _is_an_improving_total(series: Series) -> bool:
+    """While the total falls, a term that outgrows it has a small weight in it."""
+    if not re.fullmatch(r"(train(ing)? )?(total )?loss", identity(series.name)) or not series.ends_finite:
+        return False
+    return bool(series.y[-LAST_POINTS:].max() < np.median(_start(series.y)))
 
 
 def _start(values: np.ndarray) -> np.ndarray:
@@ -118,7 +129,8 @@ def _from_good_logs(bad: Series, goods: list[Series]) -> Departure | None:
     seen = bad.where(own.through_start_of(stretch[0] + 1))
     expected = np.interp(seen.x, own.x, levels.mean(0))
     noise = np.maximum(others[0].at("noise", seen.x), np.interp(seen.x, own.x, margin) / MARGIN_IN_NOISE)
-    index = curves.onset((sign * np.clip(seen.y, -HUGE, HUGE) - expected) / np.maximum(noise, TINY))
+    gap = sign * np.clip(seen.y, -HUGE, HUGE) - expected
+    index = curves.ramp_start(gap, curves.onset(gap / np.maximum(noise, TINY)))
     worst = sign * float((sign * bad.y[index:]).max())
     blew_up = sign > 0 and own.level[stretch[0] :].max() > BLOW_UP * np.abs(ceiling).max()
     lasts = beyond[-1] or beyond.mean() > LASTING_SHARE
@@ -160,8 +172,9 @@ def _from_itself(series: Series, first_loss: float) -> Departure | None:
 
 
 def _fell_back(own: Trend, end: float) -> bool:
-    best = own.level.min()
-    gain = _start(own.level).max() - best
+    top = int(_start(own.level).argmax())
+    best = own.level[top:].min()
+    gain = own.level[top] - best
     if gain <= MIN_GAIN_SIGMAS * own.standard_error.max():
         return False
     return bool(end > best + FALL_BACK_SHARE * gain > FALL_BACK_FACTOR * best)

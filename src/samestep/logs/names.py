@@ -4,16 +4,26 @@ import re
 from functools import cache
 from typing import Literal
 
-Role = Literal["step", "epoch", "samples", "rank", "ignored", "rate", "norm", "loss", "score", "other"]
+Role = Literal[
+    "step", "epoch", "samples", "rank", "counter", "total", "phase", "ignored", "rate", "norm", "loss", "score", "other"
+]
 
-_PREFIX = r"((train|trainer|global|total|num|n|optimizer|cur|current) )*"
+AXES = ("samples", "epoch", "step")
+PHASES = ("train", "val", "test")
+# Our names for the two numbers of a `50/500` that has none.
+COUNTER, TOTAL = "loop_counter", "loop_length"
+
+_PREFIX = r"((train|training|trainer|global|total|num|n|optimizer|cur|current) )*"
 # The first that matches decides. Names are matched in lower case, with a space between words.
 _ROLES: dict[Role, str] = {
     "step": rf"^{_PREFIX}(steps?|iters?|iterations?|it|itr|updates?|batch|batch idx)$",
     "epoch": rf"^{_PREFIX}(epochs?|ep)$",
     "samples": rf"^{_PREFIX}((consumed|seen|input) )?(samples|examples|images|tokens|kimg)( seen)?$|^seen$",
     "rank": r"^(global )?(rank|replica|tower)$",
-    "ignored": r"^(best|min|max|lowest) .*loss|^(?!.*loss$).*"
+    "counter": r"^loop counter$",
+    "total": r"^loop length$",
+    "phase": r"^(mode|phase|split|stage)$",
+    "ignored": r"\b(best|min|max|lowest) .*loss|\b(batch|reader) cost|\bloss (weight|coef)|^(?!.*loss$).*"
     r"\b(time|timestamp|runtime|seconds?|secs?|ms|eta|elapsed|speed|throughput|mem|memory|flos|flops|mfu|"
     r"scale|scaler|parameters|params|best|size|num|hp metric)\b",
     "rate": r"\blr\d*\b|\blearning ?rate\b",
@@ -42,6 +52,22 @@ def identity(name: str) -> str:
 
 def is_evaluation(name: str) -> bool:
     return bool(re.search(r"\b(val|valid|validation|eval|evaluation|test|dev)\b", _words(name)))
+
+
+def is_training(name: str) -> bool:
+    return bool(re.search(r"\btrain(ing)?\b", _words(name)))
+
+
+def phase_of(word: object) -> str | None:
+    """Which of PHASES a label such as `Validation` stands for."""
+    words = _words(str(word))
+    if is_evaluation(words):
+        return "test" if "test" in words else "val"
+    return "train" if is_training(words) else None
+
+
+def is_metric(name: str) -> bool:
+    return role(name) in ("rate", "norm", "loss", "score", "other")
 
 
 def tower(name: str) -> tuple[str, int]:

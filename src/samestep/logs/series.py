@@ -42,6 +42,8 @@ class Log:
     unit: str  # of `steps`
     steps_per_epoch: float | None
     last_step: float  # that any line names
+    samples_per_step: float | None  # as the user gave it
+    is_excerpt: bool  # a few pasted lines
 
     @property
     def columns(self) -> list[str]:

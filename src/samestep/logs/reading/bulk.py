@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from samestep.logs.reading.table import Table
+from samestep.logs.names import role
+from samestep.logs.reading.table import Table, phase_number
 
 Parsed = tuple[tuple[str, ...], Iterable[Any]] | None  # a line's names and cells
 
@@ -47,7 +48,9 @@ def _with_positions(line: str) -> str:
     def position_of(match: re.Match[str]) -> str:
         position = next(positions)
         before = line[match.start() - 1 : match.start()]
-        in_a_name = before.isalnum() or before in ("_", "@", "/") or not any(map(str.isdigit, match[0]))
+        in_a_fraction = before == "/" and line[: match.start() - 1][-1:].isdigit()
+        attached = before.isalnum() or (before in ("_", "@", "/") and not in_a_fraction)
+        in_a_name = attached or not any(map(str.isdigit, match[0]))
         return match[0] if in_a_name else str(position)
 
     return TOKEN.sub(position_of, line)
@@ -79,7 +82,9 @@ def _columns(lines: list[str], parse: Callable[[str], Parsed]) -> dict[str, list
     columns = {}
     try:
         for name, cell, position in zip(names, cells, positions):
-            if not name or not _may_be_number(cell):
+            if role(name) == "phase":
+                columns[name] = [phase_number(cell)] * len(lines)
+            if not name or role(name) == "phase" or not _may_be_number(cell):
                 continue
             if float(first_tokens[int(position)]) != float(cell):
                 return None

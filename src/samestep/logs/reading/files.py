@@ -1,5 +1,6 @@
 """Reads one run's log, whatever its format."""
 
+import io
 import itertools
 import multiprocessing
 import re
@@ -15,25 +16,27 @@ from samestep.logs.reading.delimited import find_delimiter, read_delimited
 from samestep.logs.reading.documents import is_document, read_document
 from samestep.logs.reading.folders import find_log
 from samestep.logs.reading.lines import COLOUR, NUMBER, parse_line
+from samestep.logs.reading.loops import separate
 from samestep.logs.reading.table import Column, Table
 from samestep.logs.reading.tensorboard import is_event_file, read_events
 
+STANDARD_INPUT = Path("-")
 MAX_BYTES = 512_000_000
 LONG_BYTES = 10_000_000  # a log this long is worth a process of its own
 MAX_READERS = 2
 BLOCK_CHARACTERS = 1 << 20
-HEAD_LINES = 50  # searched for a CSV header
 HEAD_CHARACTERS = 1000  # searched for a NUL, which text does not have
 RECENT_LINES = 200  # that a last line is held against, to tell whether it was cut off
 MAX_NUMBER_CHARACTERS = 40
 NUMBERS = re.compile(NUMBER)
+NOT_FINITE = re.compile(r"(?i)\b(nan|inf)\b")
 LAST_NUMBER = re.compile(r"[-+\d.eE]*$")
 
 
 def read_logs(paths: Sequence[Path]) -> list[dict[str, Column]]:
     """Long ones are read side by side."""
     long = [path for path in paths if path.is_file() and path.stat().st_size > LONG_BYTES]
-    if len(long) < 2 or sys.platform != "linux":
+    if len(long) < 2 or STANDARD_INPUT in paths or sys.platform != "linux":
         return [read_log(path) for path in paths]
     with multiprocessing.get_context("fork").Pool(
         min(len(paths), MAX_READERS), signal.signal, (signal.SIGTERM, signal.SIG_DFL)
@@ -44,21 +47,28 @@ def read_logs(paths: Sequence[Path]) -> list[dict[str, Column]]:
 def read_log(path: Path) -> dict[str, Column]:
     table = Table()
     try:
-        parts = find_log(path) if path.is_dir() else [(path, "")]
-        if (size := sum(part.stat().st_size for part, _ in parts)) > MAX_BYTES:
-            raise UsageError(f"it has {size / 1e6:.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. Keep fewer lines")
-        for part, prefix in parts:
-            if is_event_file(part):
-                read_events(part, prefix, table)
-            else:
-                with part.open(encoding="utf-8-sig", errors="replace") as file:
-                    _read_text(file, table)
-        columns = table.columns()
+        if path == STANDARD_INPUT:
+            _read_text(io.TextIOWrapper(sys.stdin.buffer, encoding="utf-8-sig", errors="replace"), table)
+        else:
+            _read_path(path, table)
+        columns = separate(table.columns())
     except OSError as error:
         raise UsageError(f"cannot read {path}: {error.strerror}") from None
     except UsageError as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     return columns
+
+
+def _read_path(path: Path, table: Table) -> None:
+    parts = find_log(path) if path.is_dir() else [(path, "")]
+    if (size := sum(part.stat().st_size for part, _ in parts)) > MAX_BYTES:
+        raise UsageError(f"it has {size / 1e6:.0f} MB, and the limit is {MAX_BYTES / 1e6:.0f} MB. Keep fewer lines")
+    for part, prefix in parts:
+        if is_event_file(part):
+            read_events(part, prefix, table)
+        else:
+            with part.open(encoding="utf-8-sig", errors="replace") as file:
+                _read_text(file, table)
 
 
 def _read_text(file: TextIO, table: Table) -> None:
@@ -73,7 +83,7 @@ def _read_text(file: TextIO, table: Table) -> None:
     blocks = _whole_lines(block, file)
     first = next(blocks)
     blocks = itertools.chain([first], blocks)
-    if delimiter := find_delimiter(first[:HEAD_LINES]):
+    if delimiter := find_delimiter(first):
         read_delimited(itertools.chain.from_iterable(blocks), delimiter, table)
     else:
         for lines in blocks:
@@ -106,5 +116,5 @@ def _is_cut_off(last: str, earlier: list[str]) -> bool:
     form = NUMBERS.sub("0", last)
     alike = [line for line in earlier if NUMBERS.sub("0", line) == form]
     if not alike:
-        return len(earlier) > 1 and not last.rstrip().endswith("}")
+        return len(earlier) > 1 and not last.rstrip().endswith("}") and not NOT_FINITE.search(last)
     return 0 < tail(last) < min(map(tail, alike))

@@ -8,13 +8,15 @@ from typing import Any
 
 from samestep.logs.names import role
 from samestep.logs.reading.bulk import Parsed
+from samestep.logs.reading.counters import name_counters
 
 NUMBER = r"[-+]?(?:\d+(?:[.,]\d+)*\.?(?:[eE][-+]?\d+)?|\.\d+|(?i:nan|inf(?:inity)?)\b)"
-# Splitting on this leaves: text, separator, number, text, and so on. A bar's `45%|` is no value.
-VALUE = re.compile(rf"""([=: \t])[ \t"'\[(]*(?:tensor\(|np\.float\d+\()?({NUMBER})""")
+# Splitting on this leaves: text, separator, number, text, and so on.
+VALUE = re.compile(rf"""([=: \t\[])[ \t"'\[(]*(?:tensor\(|np\.float\d+\()?({NUMBER})""")
 QUALIFIER = r"(?i:train(?:ing)?|val(?:id(?:ation)?)?|test|eval|learning|grad(?:ient)?|global|consumed|total|lm) "
-KEY = re.compile(rf"""((?:\b{QUALIFIER})*[^\W\d][\w./@-]*)["']?\s*$""")
-BAR = re.compile(r"(\w+: *)?\d+%\|[^|]*\|")
+KEY = re.compile(rf"""((?:\b{QUALIFIER})*[^\W\d][\w./@-]*)(?:\(\))?["']?\s*$""")
+# A word that stands alone, and so is no part of a path or a name.
+PHASE = re.compile(r"(?i)(?<![\w/.\\-])(train(?:ing)?|val(?:id(?:ation)?)?|test|eval(?:uation)?)(?![\w/.-])")
 COLOUR = re.compile(r"\x1b\[[0-9;?]*[A-Za-z]")
 KEY_CHARACTERS = 80
 DECODER = json.JSONDecoder()
@@ -27,9 +29,22 @@ def parse_line(line: str) -> Parsed:
         except (ValueError, RecursionError):
             if not line.rstrip().endswith("}"):
                 return None  # cut off, where a job was killed
-    pieces = VALUE.split(BAR.sub(" ", line) if "%|" in line else line)
-    names = _names(tuple(pieces[0:-1:3]), tuple(pieces[1::3]))
-    return (names, pieces[2::3]) if names else None
+    pieces = VALUE.split(name_counters(line))
+    texts = tuple(pieces[0:-1:3])
+    names = _names(texts, tuple(pieces[1::3]))
+    if not names:
+        return None
+    if phase := _phase(texts, names):
+        return (*names, "phase"), [*pieces[2::3], phase]
+    return names, pieces[2::3]
+
+
+@lru_cache(maxsize=4096)
+def _phase(texts: tuple[str, ...], names: tuple[str, ...]) -> str:
+    """The last word such as `Test` before the line's first loss or score."""
+    first = next((index for index, name in enumerate(names) if role(name) in ("loss", "score")), -1)
+    words = PHASE.findall(" ".join(texts[: first + 1]))
+    return words[-1] if words else ""
 
 
 @lru_cache(maxsize=4096)
@@ -42,6 +57,8 @@ def _names(texts: tuple[str, ...], separators: tuple[str, ...]) -> tuple[str, ..
 def _name(text: str, separator: str) -> str:
     """With only a space before the number, as in `loss 2.3`, the word must be one that we know."""
     name = match[1] if (match := KEY.search(text)) else ""
+    if separator == "[":  # `Epoch[3]` counts, and `losses[3]` indexes
+        return name if role(name) in ("epoch", "step") else ""
     return name if separator in "=:" or role(name) != "other" else ""
 
 

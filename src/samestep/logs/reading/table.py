@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from samestep.errors import UsageError
-from samestep.logs.names import identity
+from samestep.logs.names import PHASES, identity, phase_of, role
 
 CELLS_AT_ONCE = 1 << 19
 MAX_COLUMNS = 20_000
@@ -31,6 +31,22 @@ class Column:
 
     def where(self, keep: np.ndarray) -> "Column":
         return Column(self.rows[keep], self.values[keep])
+
+    def at(self, rows: np.ndarray) -> np.ndarray:
+        """A row with no value of its own has the one before it."""
+        return self.values[np.maximum(np.searchsorted(self.rows, rows, "right") - 1, 0)]
+
+    def joined(self, *others: "Column | None") -> "Column":
+        pieces = [self, *filter(None, others)]
+        rows = np.concatenate([piece.rows for piece in pieces])
+        order = np.argsort(rows, kind="stable")
+        return Column(rows[order], np.concatenate([piece.values for piece in pieces])[order])
+
+
+def phase_number(label: object) -> float:
+    """Its place in PHASES, or -1."""
+    phase = phase_of(label)
+    return PHASES.index(phase) if phase else -1
 
 
 class Table:
@@ -68,11 +84,7 @@ class Table:
         self._convert()
         found = {}
         for name in list(self._pieces):
-            pieces = self._pieces.pop(name)
-            rows = np.concatenate([piece.rows for piece in pieces])
-            values = np.concatenate([piece.values for piece in pieces])
-            order = np.argsort(rows, kind="stable")
-            found[name] = Column(rows[order], values[order])
+            found[name] = Column.joined(*self._pieces.pop(name))
         return found
 
     def _convert(self) -> None:
@@ -98,6 +110,9 @@ class Table:
             raise UsageError(f"it has more than {MAX_COLUMNS} different names, which is the limit")
 
     def _column(self, name: str, rows: np.ndarray, cells: list[Any]) -> Column:
+        if role(name) == "phase":
+            by_label = {label: phase_number(label) for label in set(map(str, cells))}
+            return Column(rows, np.array([by_label[str(cell)] for cell in cells]))
         for _ in range(2):  # as they are, and then without the empty ones
             with suppress(ValueError, TypeError, OverflowError):
                 if self._decimal_mark != ",":

@@ -24,6 +24,7 @@ TOWER_WORDS = ("rank", "tower", "gpu", "replica")
 # Of the largest norm to the median.
 ERROR_RATIO = 100  # shards of one batch differ by far less, even when they are small
 WARNING_RATIO = 10
+MAX_LAYER_RATIO = 10_000  # in a few pasted lines, numbered norms further apart are taken for towers'
 TOGETHER_RATIO = 2  # the finding begins where they were last this close
 MIN_POINTS_APART = 3  # so that one hard batch is no finding
 MIN_POINTS = 2  # the shortest stretch that counts, at the log's end
@@ -66,15 +67,16 @@ def _judge(logs: Logs, group: Norms) -> Result:
     ranks = sorted(group.by_rank)
     towers = [group.by_rank[rank].finite for rank in ranks]
     x = reduce(np.intersect1d, (tower.x for tower in towers))
-    if x.size < MIN_POINTS:
+    if x.size < (1 if logs.bad.is_excerpt else MIN_POINTS):
         return Skipped(TOPIC, TOO_FEW_VALUES)
     norms = np.array([tower.y[np.searchsorted(tower.x, x)] for tower in towers])
     low_medians = np.sort(norms, 0)[(len(ranks) - 1) // 2]
     ratios = norms.max(0, initial=0) / np.maximum(low_medians, curves.TINY)
-    stretch = curves.first_stretch(ratios > WARNING_RATIO, MIN_POINTS_APART)
+    stretch = curves.first_stretch(ratios > WARNING_RATIO, min(MIN_POINTS_APART, x.size))
     if stretch is None:
         return Passed(TOPIC)
-    if not group.surely_towers and ratios[0] > WARNING_RATIO:
+    beyond_layers = logs.bad.is_excerpt and ratios[0] > MAX_LAYER_RATIO
+    if not group.surely_towers and ratios[0] > WARNING_RATIO and not beyond_layers:
         return Skipped(TOPIC, "the numbered norms are apart from the start, so they may be those of layers")
     together = np.flatnonzero(ratios[: stretch[0]] <= TOGETHER_RATIO)
     start = int(together[-1]) + 1 if together.size else 0
@@ -83,10 +85,11 @@ def _judge(logs: Logs, group: Norms) -> Result:
     series = towers[odd]
     index = int(np.searchsorted(series.x, x[start]))
     step = int(series.steps[index])
+    verb, since = ("is", "at") if x.size == 1 else ("grows to", "from")
     return Finding(
         CAUSE.name,
-        f"{series.name} of rank {ranks[odd]} grows to {ratios[widest]:.3g} times the others', "
-        f"from {logs.moment(series, index)}",
+        f"{series.name} of rank {ranks[odd]} {verb} {ratios[widest]:.3g} times the others', "
+        f"{since} {logs.moment(series, index)}",
         "error" if ratios[widest] > ERROR_RATIO else "warning",
         step=step,
         ranks=(ranks[odd],),

@@ -38,7 +38,7 @@ class FirstBad(NamedTuple):
 
 
 def check(logs: Logs) -> Iterator[Result]:
-    found = [entry for metric in logs.with_role(*WATCHED_ROLES, "rate", "other") if (entry := _news(metric))]
+    found = [entry for metric in logs.with_role(*WATCHED_ROLES, "rate", "other") if (entry := _news(logs, metric))]
     zeroed = [loss.bad for loss in logs.with_role("loss") if _falls_to_zero(loss)]
     if found:
         yield _non_finite(logs, found)
@@ -54,9 +54,21 @@ def check(logs: Logs) -> Iterator[Result]:
             yield Skipped(bad.name, ENDS_NON_FINITE)
 
 
-def _news(metric: Metric) -> FirstBad | None:
+def follows_nan(logs: Logs, step: int) -> bool:
+    """Once a loss is NaN, every score collapses. That is no second cause."""
+    return any(finding.severity == "error" and (finding.step or 0) <= step for finding in RULE.judge(logs).findings)
+
+
+def _news(logs: Logs, metric: Metric) -> FirstBad | None:
     """A column that a good log cannot fill either, such as an absent class's score, is no news."""
     found = _first_bad(metric.bad)
+    if (
+        found is None
+        and logs.bad.is_excerpt
+        and role(metric.bad.name) in ("loss", "norm")
+        and not metric.bad.ends_finite
+    ):
+        found = FirstBad(metric.bad, 0)  # a few lines may hold nothing but infinities
     if found is None:
         return None
     if _is_fatal(metric.bad) or all(_first_bad(good) is None for good in metric.goods):
@@ -80,15 +92,19 @@ def _is_fatal(series: Series) -> bool:
     return bool(np.isfinite(series.y).any() and not np.isfinite(series.y[-FATAL_VALUES:]).any())
 
 
+def _is_serious(logs: Logs, series: Series) -> bool:
+    """A few pasted lines cannot show whether a NaN lasts, and they were pasted for its sake."""
+    return role(series.name) == "loss" or _is_fatal(series) or (logs.bad.is_excerpt and bool(np.isnan(series.y[-1])))
+
+
 def _non_finite(logs: Logs, found: list[FirstBad]) -> Finding:
-    serious = [entry for entry in found if role(entry.series.name) == "loss" or _is_fatal(entry.series)]
+    serious = [entry for entry in found if _is_serious(logs, entry.series)]
     candidates = serious or found
     first = min(candidates, key=lambda entry: (entry.x, role(entry.series.name) != "loss"))
     series, index = first
     names = [series.name, *(entry.series.name for entry in candidates if entry.x == first.x and entry is not first)]
     ranks = _ranks_with(logs, first)
     step = int(series.steps[index])
-    note = "it recovers, as it would after a loss scaler's skipped step" if series.ends_finite else "it never recovers"
     return Finding(
         CAUSE.name,
         _message(logs, first, names, ranks),
@@ -96,9 +112,16 @@ def _non_finite(logs: Logs, found: list[FirstBad]) -> Finding:
         step=step,
         ranks=ranks,
         subjects=subjects(names),
-        notes=(note,),
+        notes=(_outlook(logs, series),),
         help=settle(*LIKELY, step=logs.as_step(step)),
     )
+
+
+def _outlook(logs: Logs, series: Series) -> str:
+    if not series.ends_finite and not logs.bad.is_excerpt:
+        return "it never recovers"
+    outlook = "it recovers" if series.ends_finite else "these few lines do not show whether it recovers"
+    return f"{outlook}, as it would after a loss scaler's skipped step" if role(series.name) == "norm" else outlook
 
 
 def _ranks_with(logs: Logs, first: FirstBad) -> tuple[int, ...]:

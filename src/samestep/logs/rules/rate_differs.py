@@ -115,6 +115,8 @@ def _difference(logs: Logs, bad: Series, good: Series) -> tuple[str, Severity] |
 
 
 def _batch_growth(logs: Logs) -> float | None:
+    if logs.good[0].samples_per_step and logs.bad.samples_per_step:
+        return logs.bad.samples_per_step / logs.good[0].samples_per_step
     good, bad = logs.good[0].steps_per_epoch, logs.bad.steps_per_epoch
     return good / bad if good and bad else None
 
@@ -122,8 +124,8 @@ def _batch_growth(logs: Logs) -> float | None:
 def _finding(logs: Logs, bad: Series, good: Series, message: str, severity: Severity) -> Finding:
     differs = ~np.isclose(bad.y, np.interp(bad.x, good.x, good.y), rtol=CLOSE, atol=0)
     notes = []
-    if _batch_growth(logs):
-        there, here = logs.good[0].steps_per_epoch, logs.bad.steps_per_epoch
+    there, here = logs.good[0].steps_per_epoch, logs.bad.steps_per_epoch
+    if there and here:
         notes.append(f"an epoch has {there:.4g} steps in the good run and {here:.4g} here")
     return Finding(
         CAUSE.name,

@@ -6,9 +6,8 @@ from samestep import causes
 from samestep.logs.aligned import Logs
 from samestep.logs.departures import MIN_POINTS_ALONE, WATCHED_ROLES, comparable
 from samestep.logs.divergence import Divergence
-from samestep.logs.names import role
 from samestep.logs.rule import AFFECTED_TOO, NO_GOOD_LOG, NOT_LOGGED, TOO_FEW_VALUES, LogRule
-from samestep.logs.rules import non_finite
+from samestep.logs.rules.non_finite import follows_nan
 from samestep.logs.series import Metric
 from samestep.outcomes import Passed, Result, Skipped
 
@@ -27,7 +26,7 @@ def check(logs: Logs) -> Iterator[Result]:
         else:
             yield _without_departure(logs, metric)
     divergence = Divergence.of(logs)
-    if divergence is None or divergence.first.is_exploded_loss or _follows_nan(logs, divergence.first.step):
+    if divergence is None or divergence.first.is_exploded_loss or follows_nan(logs, divergence.first.step):
         return
     first = divergence.first
     leaves = "leaves the good run's noise" if logs.good else "falls back towards where it began"
@@ -38,17 +37,11 @@ def _without_departure(logs: Logs, metric: Metric) -> Passed | Skipped:
     name = metric.bad.name
     if metric.goods:
         enough = comparable(metric) is not None
-    elif not logs.good and role(name) == "loss":
+    elif not logs.good:
         enough = metric.bad.finite.y.size >= MIN_POINTS_ALONE
     else:
         return Skipped(name, NO_GOOD_LOG)
     return Passed(name) if enough else Skipped(name, TOO_FEW_VALUES)
-
-
-def _follows_nan(logs: Logs, step: int) -> bool:
-    """Once a loss is NaN, every score collapses. That is no second cause."""
-    broken = non_finite.RULE.judge(logs).findings
-    return any(finding.severity == "error" and (finding.step or 0) <= step for finding in broken)
 
 
 RULE = LogRule(CAUSE, TOPIC, check, priority=20)
