@@ -63,6 +63,7 @@ def workspace(request, tmp_path, monkeypatch, framework):
     monkeypatch.chdir(tmp_path / "work")
     monkeypatch.setenv("PATH", f"{BIN}{os.pathsep}{os.environ['PATH']}")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))  # for the key that signs snapshots
     if _forks(request):
         if request.config.getoption("quick"):
             pytest.skip("it needs a framework")

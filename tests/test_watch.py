@@ -45,6 +45,7 @@ def watched_rank(text, folder, options):
     from samestep.watching.settings import Settings
 
     os.chdir(folder)
+    os.environ["XDG_STATE_HOME"] = folder
     Path(f"train{os.getpid()}.py").write_text(text)
     start._arm(Settings(log=f"{folder}/log.jsonl", report=f"{folder}/report.json", **options))
     exec(compile(text, f"{folder}/train{os.getpid()}.py", "exec"), {})

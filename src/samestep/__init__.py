@@ -8,17 +8,19 @@ if TYPE_CHECKING:
     from samestep.errors import UsageError
     from samestep.findings import Finding, Report
     from samestep.logs.compare import compare
+    from samestep.replaying.run import replay
     from samestep.towers.trainer import StepResult, Towers
     from samestep.watching.start import watch
 
 __version__ = "0.1.0"
-__all__ = ["Finding", "Report", "StepResult", "Towers", "UsageError", "check", "compare", "judge", "watch"]
+__all__ = ["Finding", "Report", "StepResult", "Towers", "UsageError", "check", "compare", "judge", "replay", "watch"]
 
 # Loaded on first use: every process of a checked run imports this package.
 _HOMES = {
     "check": "api",
     "judge": "api",
     "compare": "logs.compare",
+    "replay": "replaying.run",
     "watch": "watching.start",
     "Finding": "findings",
     "Report": "findings",

@@ -7,13 +7,21 @@ from samestep.recording.events import Backward, Op
 from samestep.recording.reader import Process
 
 
-def origin(process: Process, step: int) -> Op | None:
-    """The op that made the NaN or Inf which reached the loss, or else the gradient."""
+def last_reached(process: Process, step: int) -> int | None:
+    """The op that made a loss which is not finite, or else the last such op of the backward pass."""
     ops = {op.number: op for op in process.of(Op, step)}
     tainted = _tainted(list(ops.values()))
     losses = [event.op for event in process.of(Backward, step) if event.op and event.op in tainted]
-    starts = losses[:1] or [number for number in sorted(tainted) if ops[number].backward][-1:]
-    found = ancestors(starts, lambda number: ops[number].inputs, tainted.__contains__)
+    return next(iter(losses), None) or max((number for number in tainted if ops[number].backward), default=None)
+
+
+def origin(process: Process, step: int, end: int | None = None) -> Op | None:
+    """The op that made the NaN or Inf which reached `end`, or else the loss or the gradient."""
+    ops = {op.number: op for op in process.of(Op, step)}
+    end = end or last_reached(process, step)
+    found = ancestors(
+        [end] if end else [], lambda number: ops[number].inputs, _tainted(list(ops.values())).__contains__
+    )
     return ops[found[0]] if found else None
 
 

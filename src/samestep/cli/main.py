@@ -7,11 +7,11 @@ import traceback
 from typing import NoReturn
 
 from samestep import __version__
-from samestep.cli import check, compare, demo, doctor, explain, judge, watch
+from samestep.cli import check, compare, demo, doctor, explain, judge, replay, watch
 from samestep.errors import UsageError
 from samestep.findings import EXIT_CODES
 
-COMMANDS = (check, judge, watch, doctor, compare, explain, demo)
+COMMANDS = (check, judge, watch, replay, doctor, compare, explain, demo)
 
 
 class Parser(argparse.ArgumentParser):

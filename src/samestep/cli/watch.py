@@ -18,7 +18,8 @@ from samestep.launch.command import parse
 from samestep.render.terminal import headline
 from samestep.rules.registry import rules
 from samestep.watching.job import run_job
-from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, ON_FAULT, Settings
+from samestep.watching.journal import replay_command
+from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, DEFAULT_SNAPSHOT_GB, ON_FAULT, Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +41,14 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="how long ranks may wait before it is an error (default: %(default)g)",
     )
+    add(
+        "--snapshot-gb",
+        type=float,
+        default=DEFAULT_SNAPSHOT_GB,
+        metavar="GB",
+        help="the most that each rank writes of a failing step, for `samestep replay` (default: %(default)g)",
+    )
+    add("--no-snapshot", dest="snapshot_gb", action="store_const", const=0.0, help="keep no step")
     output.add_report_options(parser)
     add("command", nargs=argparse.REMAINDER, help="your training command")
 
@@ -52,12 +61,19 @@ def run(arguments: argparse.Namespace) -> int:
         require_ours(path)
     board = arguments.tensorboard and os.path.abspath(arguments.tensorboard)
     settings = Settings(
-        arguments.on_fault, arguments.every, os.path.abspath(arguments.log), board, arguments.hang_seconds
+        arguments.on_fault,
+        arguments.every,
+        os.path.abspath(arguments.log),
+        board,
+        arguments.hang_seconds,
+        snapshot_gb=arguments.snapshot_gb,
     )
     status, report = run_job(parse(arguments.command[arguments.command[:1] == ["--"] :]), settings)
     if report is None:
         return status
     print(f"samestep: {report.verdict}: {headline(report)}", file=sys.stderr)
+    if report.folder:
+        print(f"samestep: next, run `{replay_command(report.folder)}`", file=sys.stderr)
     try:
         output.save(report, arguments.json, arguments.html)
     except UsageError as error:  # the job's exit code matters more

@@ -53,6 +53,14 @@ class Runs:
         self.recorded_in, self._recording_seconds = run.recording.folder, run.seconds
         return run
 
+    def record_as(self, plan: Plan, title: str) -> Run:
+        """In the plan's own precision."""
+        run = self._record(plan, title)
+        if not plan.scheduler:
+            run, plan = self._with_a_scheduler(run, plan)
+        self._plans[run.recording.folder.name] = plan
+        return run
+
     def record_further(self, awaited: tuple[str, ...], last_step: int) -> Run:
         plan = replace(self.plan, awaited=awaited, last_step=last_step)
         seconds = min(self.options.timeout, self._recording_seconds + FURTHER_SECONDS)

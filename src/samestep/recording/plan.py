@@ -95,6 +95,11 @@ class Plan:
     restart: Literal["", "unbroken", "resumed"] = ""
     needed_files: tuple[str, ...] = ()  # patterns. A Setting says which path each one matched
     first_seed: int | None = None  # for the framework's generator, until the script sets one
+    # For `samestep replay`: each rank's files of a snapshot, which `from_step` is to be the step of.
+    snapshot_steps: tuple[str, ...] = ()
+    snapshot_states: tuple[str, ...] = ()
+    snapshot_optimizer: int = 0
+    snapshot_stand_ins: tuple[int, ...] = ()  # the ranks that are given another rank's part
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported
 

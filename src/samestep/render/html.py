@@ -3,13 +3,10 @@
 from jinja2 import Environment, PackageLoader
 
 from samestep.findings import Report
-from samestep.render.plot import plot
+from samestep.render.plot import Curve, plot
 from samestep.render.terminal import headline
 
-# A chart, in the units of its SVG.
-WIDTH, HEIGHT = 460, 200
-LEFT, MARGIN = 58, 22  # room for the labels, to the left and below
-PADDING = 10  # to the right and above
+SIDE = 1000  # of a chart's SVG, which the page stretches. Labels are outside it, so that they keep their size
 # Upper bounds of difference over tolerance, for each shade of a cell.
 SHADES = (0.1, 1, 10, 1000)
 
@@ -21,12 +18,27 @@ def as_html(report: Report) -> str:
     return environment.get_template("report.html").render(
         report=report,
         headline=headline(report),
-        charts=[plot(title, curve) for title, curve in report.figures.get("curves", {}).items()],
+        charts=[plot(title, curve) for title, curve in _curves(report).items()],
         shade=_shade,
-        across=lambda share: round(LEFT + share * (WIDTH - LEFT - PADDING)),
-        up=lambda share: round(HEIGHT - MARGIN - share * (HEIGHT - MARGIN - PADDING)),
-        size=(WIDTH, HEIGHT, LEFT, MARGIN),
+        across=lambda share: round(SIDE * share),
+        up=lambda share: round(SIDE * (1 - share)),
+        percent=lambda share: f"{100 * share:.1f}%",
+        side=SIDE,
     )
+
+
+def _curves(report: Report) -> dict[str, Curve]:
+    """With the first bad step marked, and led by the worst layer's difference where layers were compared."""
+    curves = dict(report.figures.get("curves", {}))
+    layers = report.figures.get("layers")
+    if layers and layers["rows"] and layers["steps"]:
+        by_step = zip(*(row["ratios"] for row in layers["rows"]))
+        worst = [max((ratio for ratio in ratios if ratio is not None), default=None) for ratios in by_step]
+        series = {"the worst layer": worst}
+        curve = {"x": layers["steps"], "axis": "step", "series": series, "tolerance": 1.0}
+        curves = {"gradient difference over tolerance": curve, **curves}
+    steps = sorted(finding.step for finding in report.errors if finding.step)
+    return {title: {"marks": steps[:1], **curve} for title, curve in curves.items()}  # type: ignore[typeddict-item]
 
 
 def _shade(ratio: float | None) -> str:

@@ -154,7 +154,9 @@ def _source(place: Location, width: int, mark: tuple[str, str]) -> list[Text]:
 
 def _chart(chart: Plot) -> list[Text]:
     """The last line is drawn over the others."""
-    cells = {(round(mark * (CHART_WIDTH - 1)), row): MARK_PEN for mark in chart.marks for row in range(CHART_HEIGHT)}
+    cells = {
+        (round(mark.place * (CHART_WIDTH - 1)), row): MARK_PEN for mark in chart.marks for row in range(CHART_HEIGHT)
+    }
     pens = [GOOD_PEN] * (len(chart.lines) - 1) + [LAST_PEN]
     for line, pen in zip(chart.lines, pens):
         cells.update({(round(x * (CHART_WIDTH - 1)), round(y * (CHART_HEIGHT - 1))): pen for x, y in line.points})

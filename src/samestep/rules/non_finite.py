@@ -55,6 +55,8 @@ def check(evidence: Evidence) -> Iterator[Result]:
     spread = _spread(evidence, step)
     # A script that skips such a step everywhere, exactly as one device does, has no fault of ours to find.
     is_handled = spread.on_one_device and not spread.in_gradient and len(evidence.first.of(Backward, step)) > 1
+    if evidence.watched and not spread.in_gradient:
+        is_handled = all(_dropped_it(evidence.ranks[rank], step) for rank in spread.ranks)
     finding = Finding(
         RULE.cause,
         f"the {'gradient' if spread.in_gradient else 'loss'} is not finite on {rank_list(spread.ranks)}",
@@ -62,11 +64,11 @@ def check(evidence: Evidence) -> Iterator[Result]:
         step=step,
         ranks=tuple(spread.ranks),
         locations=at(_loss_line(evidence.ranks[spread.ranks[0]], step)),
-        notes=(_on_one_device(evidence, spread), *_on_other_ranks(spread)),
+        notes=(_on_one_device(evidence, spread), *_on_other_ranks(spread, is_handled)),
         help="lower the learning rate, or look for a shard with no valid targets",
     )
     if origin := _origin(evidence, step):
-        finding = _at_its_origin(evidence, finding, *origin)
+        finding = at_its_origin(evidence, finding, *origin)
     if evidence.watched:
         finding = replace(finding, help=f"`samestep check --from-step {step}` finds the op and its inputs")
     yield finding
@@ -89,6 +91,13 @@ def _made_it(rank: Process, step: int) -> bool:
     return not all(map(math.isfinite, losses)) or not all(map(gradients.is_finite, parts))
 
 
+def _dropped_it(rank: Process, step: int) -> bool:
+    """Of a rank whose update is finite: whether the NaN had been in its gradient, or a later pass took its place."""
+    parts = [part for update in rank.of(Update, step) for part in update.parts]
+    last = rank.last(Backward, step)
+    return not all(map(gradients.is_finite, parts)) or (last is not None and math.isfinite(last.loss or 0))
+
+
 def _loss_line(rank: Process, step: int) -> Candidate:
     backward = rank.last(Backward, step)
     return backward.site if backward else None, "the loss"
@@ -101,7 +110,7 @@ def _origin(evidence: Evidence, step: int) -> tuple[Op, int] | None:
     return min(found, key=lambda entry: (any(s.num_nan for s in entry[0].operands), entry[0].number), default=None)
 
 
-def _at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Finding:
+def at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Finding:
     where = f"in {evidence.shards.name(rank, op)}'s {op.direction} pass"
     if evidence.watched:  # only the tensors that the backward pass keeps were seen
         layer = f", at or after {op.module}" if op.module else ""
@@ -136,7 +145,9 @@ def _on_one_device(evidence: Evidence, spread: Spread) -> str:
     return f"one device, given the same samples, {'produces it too' if spread.on_one_device else 'stays finite'}"
 
 
-def _on_other_ranks(spread: Spread) -> list[str]:
+def _on_other_ranks(spread: Spread, is_handled: bool) -> list[str]:
+    if is_handled:
+        return ["the script dropped it before the update, and went on"]
     if not spread.in_gradient:
         return ["the gradients stay finite, but the loss, and anything decided from it, does not"]
     infected = [rank for rank in spread.holders if rank not in spread.makers]

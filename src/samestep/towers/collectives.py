@@ -2,6 +2,7 @@
 
 import atexit
 import os
+import zlib
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
@@ -40,10 +41,28 @@ def row_counts(local: torch.Tensor) -> list[int]:
     return counts.tolist()
 
 
+def _row_counts_if_alike(local: torch.Tensor) -> list[int]:
+    """Rows of unequal size would abort some ranks inside the backend. The shapes travel with the counts."""
+    table = torch.zeros(world_size(), 2, dtype=torch.int64, device=local.device)
+    kind = f"{list(local.shape[1:])} of {local.dtype}"
+    table[dist.get_rank()] = torch.tensor([len(local), zlib.crc32(kind.encode())])
+    dist.all_reduce(table)
+    counts, kinds = table.T.tolist()
+    if len(set(kinds)) > 1:
+        described = [""] * len(counts)
+        dist.all_gather_object(described, kind)
+        odd = next(rank for rank, other in enumerate(described) if other != described[0])
+        raise ValueError(
+            f"gather needs rows of one shape and type, but rank 0 has {described[0]} and rank {odd} has "
+            f"{described[odd]}. Pad them to one width"
+        )
+    return counts
+
+
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, local: torch.Tensor) -> torch.Tensor:
-        counts = row_counts(local)
+        counts = _row_counts_if_alike(local)
         context.rows = sum(counts[: dist.get_rank()]), len(local)
         padded = local.new_zeros(max(counts), *local.shape[1:])
         padded[: len(local)] = local

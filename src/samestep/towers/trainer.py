@@ -20,6 +20,7 @@ from samestep.towers.evaluation import evaluate
 from samestep.towers.forward import Forward, Function, add_pair, sum_and_count
 from samestep.towers.loader import Loader, Placement, hand_out
 from samestep.towers.setup import check_arguments, fix_the_bits
+from samestep.towers.skips import Skips
 from samestep.towers.trailer import Totals
 from samestep.towers.tree import Tree
 
@@ -46,7 +47,8 @@ class Towers:
     """Trains `model` on all ranks as one device would train it on the global batch.
 
     Every rank must make the same calls. `towers` fixes how the batch is cut and summed, which gives the same bits
-    on any number of ranks up to it. `micro_batch` limits the samples in one forward pass.
+    on any number of ranks up to it. `micro_batch` limits the samples in one forward pass. Once more than `max_skips`
+    steps have been skipped, `step` raises FloatingPointError.
     """
 
     def __init__(
@@ -60,6 +62,7 @@ class Towers:
         autocast: torch.dtype | None = None,
         device: torch.device | str | None = None,
         seed: int | None = None,
+        max_skips: int | None = None,
     ) -> None:
         check_arguments(model, optimizer, clip_norm, towers, micro_batch, autocast)
         if towers:
@@ -80,6 +83,7 @@ class Towers:
         self.num_steps = 0  # skipped ones included
         self._loss_scale = FIRST_LOSS_SCALE if autocast == torch.float16 else 1.0
         self._num_good_steps = 0
+        self._skips = Skips(max_skips, autocast == torch.float16, self.rank == 0)
         num_towers = towers or self.world_size
         placement = Placement(num_towers, batches.share(num_towers, self.world_size, self.rank), fixed=bool(towers))
         self._forward = Forward(model, placement, self.device, micro_batch, autocast)
@@ -162,6 +166,10 @@ class Towers:
         self._clear_gradients()
         self._adjust_loss_scale(overflow=bool(result.non_finite_towers))
         self.num_steps += 1
+        if result.skipped:
+            self._skips.skipped(self.num_steps, result.non_finite_towers, math.isfinite(result.loss))
+        else:
+            self._skips.updated()
         return result
 
     def evaluate(self, metric: Function, loader: Iterable[Any]) -> Any:

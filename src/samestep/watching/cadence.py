@@ -3,12 +3,14 @@
 ALWAYS_CHECKED = 20  # most faults of a script show in its first steps
 BUDGET = 0.01  # of the time that the steps take
 MAX_INTERVAL = 256  # whatever a check costs, a drift is seen within this many steps
+SECONDS_PER_RANK = 0.008  # between checks, since rank 0 has to judge each rank's
 MAX_GROWTH = 1.25  # of an estimated time, since one slow step says little about the next
 
 
 class Cadence:
     def __init__(self, every: int | None) -> None:
         self._every = every
+        self.world_size = 1
         self._interval = 1
         self._spent = 0.0
         self._cost = float("inf")  # of a check
@@ -23,7 +25,8 @@ class Cadence:
         if was_checked:
             self._cost = min(self._spent, MAX_GROWTH * self._cost)
             self._interval = 1
-            while self._cost > BUDGET * self._seconds * self._interval and self._interval < MAX_INTERVAL:
+            wanted_seconds = max(self._cost / BUDGET, SECONDS_PER_RANK * (self.world_size - 1))
+            while wanted_seconds > self._seconds * self._interval and self._interval < MAX_INTERVAL:
                 self._interval *= 2
         self._spent = 0.0
         # The checks shift by a step now and then, or one of two optimizers that take turns would never be seen.

@@ -13,6 +13,7 @@ from samestep.launch.command import Command, search_path
 from samestep.launch.environment import BOOT
 from samestep.recording.cluster import LAUNCHERS
 from samestep.render.json import from_json
+from samestep.watching.commands import of_the_job
 from samestep.watching.settings import OF_OTHER_RANKS, WATCH_VARIABLE, Settings
 
 NOTHING = (
@@ -29,7 +30,9 @@ def run_job(command: Command, settings: Settings) -> tuple[int, Report | None]:
         report = Path(folder, "report.json")
         environment = {
             **os.environ,
-            WATCH_VARIABLE: replace(settings, report=str(report)).dumps(),
+            WATCH_VARIABLE: replace(
+                settings, report=str(report), command=of_the_job(command), working_folder=os.getcwd()
+            ).dumps(),
             "PATH": search_path(),
             "PYTHONPATH": os.pathsep.join(filter(None, [str(BOOT), os.environ.get("PYTHONPATH")])),
         }

@@ -1,6 +1,7 @@
 """What a watched run leaves behind: the log of figures, each finding, and a report. All of it is bounded."""
 
 import json
+import shlex
 import sys
 import time
 from collections import deque
@@ -14,7 +15,7 @@ from samestep.outcomes import Skipped
 from samestep.render.json import as_json, strict
 from samestep.render.terminal import finding_as_text
 from samestep.rules import judging
-from samestep.watching.messages import StepSummary
+from samestep.watching.messages import Saved, StepSummary
 from samestep.watching.settings import Settings
 
 MAX_LOG_BYTES = 32 << 20  # then it becomes the one older log that is kept
@@ -32,6 +33,10 @@ class Point(NamedTuple):
     local_norms: list[float | None]
 
 
+def replay_command(folder: str) -> str:
+    return shlex.join(["samestep", "replay", folder])
+
+
 class Journal:
     def __init__(
         self, settings: Settings, world_size: int, machine: dict[str, str], unwatched: Collection[str]
@@ -40,6 +45,8 @@ class Journal:
         self._world_size = world_size
         self._machine = machine
         self._unwatched = unwatched
+        self._unsaved: list[Skipped] = []
+        self.folder = ""  # of the snapshot
         self._path = Path(settings.log)
         self._rows: list[str] = []
         self._last: deque[str] = deque(maxlen=LAST_ROWS * world_size)
@@ -91,6 +98,15 @@ class Journal:
         )
         self._write(saved, "w", list(self._last))
 
+    def announce_snapshot(self, saved: Saved) -> None:
+        if saved.folder:
+            text = f"step {saved.step} was kept: `{replay_command(saved.folder)}`"
+        else:
+            text = f"step {saved.step} was not kept for a replay: {saved.problem}"
+            self._unsaved.append(Skipped(f"a snapshot of step {saved.step}", saved.problem))
+        print(f"samestep: {text}", file=sys.stderr, flush=True)
+        self._published_at = 0.0
+
     def _write(self, path: Path, mode: str, lines: list[str]) -> None:
         """A full disk costs the log, not the watching."""
         with suppress(OSError), path.open(mode) as file:
@@ -121,6 +137,7 @@ class Journal:
             reason = "no optimizer step was seen on all ranks"
         skipped = [
             *map(Skipped, list(self._unwatched)),
+            *self._unsaved,
             Skipped("whether the step equals one device's", "use `samestep check`"),
         ]
         if self._world_size == 1:
@@ -139,6 +156,7 @@ class Journal:
             not_checked=tuple(map(str, skipped)),
             machines=({"rank": "0", **self._machine},),
             figures={"curves": curves} if self._points else {},
+            folder=self.folder,
         )
 
     def _curve(self, by_point: list[list[float | None]]) -> dict[str, Any]:

@@ -2,6 +2,7 @@
 
 import math
 import os
+import statistics
 from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import replace
@@ -14,9 +15,11 @@ from samestep.probes.sites import Sites
 from samestep.rules import judging
 from samestep.rules.rule import Occasion
 from samestep.watching import translate
-from samestep.watching.journal import Journal
+from samestep.watching.journal import Journal, replay_command
 from samestep.watching.messages import Orders, Position, Request, Status, StepDetails, StepSummary
+from samestep.watching.post import beat_seconds
 from samestep.watching.settings import Settings
+from samestep.watching.snapshot_plan import SnapshotPlan
 
 WINDOW = 10  # checks over which slow, idle and duplicated ranks are judged
 MAX_INCOMPLETE = 4096  # steps that only some ranks checked; they would pile up for ever
@@ -42,6 +45,8 @@ class Judge:
         self._window: deque[list[StepSummary]] = deque(maxlen=WINDOW)
         self._latest: dict[int, Status] = {}
         self._orders = Orders()
+        self._snapshots = SnapshotPlan(beat_seconds(world_size))
+        self._judged_standstill: tuple[Occasion, bool] | None = None  # since a rank last moved
         self._request = Request(0, ())  # the latest
         self._answers: dict[int, tuple[StepDetails, ...]] | None = None  # None while no request is open
         self._suspect: list[int] = []
@@ -55,7 +60,13 @@ class Judge:
         self._seen: set[str] = set()
 
     def receive(self, rank: int, status: Status) -> None:
+        if status.stays:
+            status = replace(status, position=self._latest[rank].position)
+        else:
+            self._judged_standstill = None
         self._latest[rank] = status
+        if status.saved and self._snapshots.receive(status.saved):
+            self._journal.announce_snapshot(status.saved)
         if self._answers is not None and status.answer and status.answer.number == self._request.number:
             self._answers[rank] = status.answer.details
         for summary in status.summaries:
@@ -65,8 +76,8 @@ class Judge:
             if len(found) == self._world_size:
                 del self._incomplete[summary.step]
                 self._compare([found[rank] for rank in sorted(found)])
-            elif "non-finite" not in self._familiar and _has_own_nan(summary):  # the others may not have checked it
-                self._note_suspect(summary.step, {"non-finite"})
+            elif _has_own_nan(summary) and _kind_of_nan(summary) not in self._familiar:
+                self._note_suspect(summary.step, {_kind_of_nan(summary)})  # the others may not have checked it
         while len(self._incomplete) > MAX_INCOMPLETE:
             self._incomplete.popitem(last=False)
 
@@ -97,13 +108,21 @@ class Judge:
         if self._is_time_to_ask(leaving):
             self._ask()
         self._judge_standstill()
-        if self._settings.on_fault == "stop" and any(finding.severity == "error" for finding in self._findings):
+        errors = [finding for finding in judging.arrange(self._findings) if finding.severity == "error"]
+        if errors:
+            self._snapshots.follow(errors, statuses, self._step_seconds())
+            self._orders = replace(self._orders, snapshot=self._snapshots.order)
+            self._journal.folder = next(filter(None, map(self._snapshots.folder_for, errors)), "")
+        if self._settings.on_fault == "stop" and errors and not self._snapshots.is_under_way(statuses):
             self._orders = Orders(stop=True)
         elif leaving and self._answers is None:
             self._judge_window()
             self._orders = Orders(done=True)
         self._publish()
         return self._orders
+
+    def _step_seconds(self) -> float:
+        return statistics.median([check[0].facts.seconds for check in self._window] or [1]) or 1
 
     def _is_time_to_ask(self, leaving: bool) -> bool:
         """A drift is told from its cause by the checks that follow it, so wait for them while they come."""
@@ -116,7 +135,7 @@ class Judge:
     def _ask(self) -> None:
         steps = [self._last_sound, *self._suspect] if self._last_sound else self._suspect
         self._request = Request(self._request.number + 1, tuple(steps))
-        self._orders = Orders(self._request)
+        self._orders = replace(self._orders, request=self._request)
         self._answers = {}
         self._suspect = []
 
@@ -141,15 +160,22 @@ class Judge:
     def _judge_standstill(self) -> None:
         """Once every rank has stopped making progress."""
         statuses = [self._latest[rank] for rank in sorted(self._latest)]
-        positions = [self._user_frames(status.position) for status in statuses if status.position and not status.broken]
+        positions = [
+            status.position for status in statuses if status.position and not (status.broken or status.writing)
+        ]
         if len(positions) < self._world_size:
             return
         quiet_seconds = [status.quiet_seconds for status in statuses]
         usual = max((check[0].facts.seconds for check in self._window if check[0].step > 1), default=STALL_SECONDS)
         hung = min(quiet_seconds) > self._settings.hang_seconds
         stuck = min(quiet_seconds) > max(STALL_SECONDS, STALL_STEPS * usual)
+        occasion = Occasion.STANDSTILL if hung or stuck else Occasion.PAUSE
+        if self._judged_standstill == (occasion, hung):
+            return
+        self._judged_standstill = occasion, hung
+        positions = list(map(self._user_frames, positions))
         evidence = Evidence.of(translate.from_positions(positions, quiet_seconds), watched=True, stalled=hung)
-        found = self._ask_rules(Occasion.STANDSTILL if hung or stuck else Occasion.PAUSE, evidence)
+        found = self._ask_rules(occasion, evidence)
         stacks = tuple(_stack_note(rank, position) for rank, position in enumerate(positions[:MAX_STACKS]))
         self._report([replace(finding, notes=finding.notes + stacks) for finding in found])
 
@@ -167,11 +193,16 @@ class Judge:
         known = {(finding.cause, finding.severity) for finding in self._findings}
         kept = judging.arrange([*self._findings, *found])
         new = [finding for finding in found if finding in kept and (finding.cause, finding.severity) not in known]
+        new = list(map(self._with_its_snapshot, new))
         superseded = {finding.cause for finding in new}
         self._findings = [finding for finding in self._findings if finding.cause not in superseded] + new
         for finding in new:
             self._journal.announce(finding)
         return bool(new)
+
+    def _with_its_snapshot(self, finding: Finding) -> Finding:
+        folder = self._snapshots.folder_for(finding)
+        return replace(finding, help=f"`{replay_command(folder)}` finds the op and its line") if folder else finding
 
 
 def _stack_note(rank: int, position: Position) -> str:
@@ -181,6 +212,11 @@ def _stack_note(rank: int, position: Position) -> str:
 
 def _has_own_nan(summary: StepSummary) -> bool:
     return not math.isfinite(summary.loss or 0) or (summary.sent_non_finite and not summary.loss_scaled)
+
+
+def _kind_of_nan(summary: StepSummary) -> str:
+    """A script that often drops a NaN must not make us overlook one that reaches the weights."""
+    return "dropped NaN" if math.isfinite(summary.grad_norm) and summary.digests.get("gradients") else "non-finite"
 
 
 def _is_finite(summary: StepSummary) -> bool:
@@ -204,8 +240,7 @@ def _sums_disagree(summaries: list[StepSummary]) -> bool:
 def _differences(summaries: list[StepSummary]) -> set[str]:
     first, *others = map(_shared_by_all, summaries)
     found = {key for other in others for key in first if other[key] != first[key]}
-    if not all(map(_is_finite, summaries)):
-        found.add("non-finite")
+    found.update(_kind_of_nan(summary) for summary in summaries if not _is_finite(summary))
     if _sums_disagree(summaries):
         found.add("checksum")
     return found

@@ -90,6 +90,7 @@ class Measure:
             inputs=digest(self.inputs()["hash"]) if self.inputs else None,
             loss_scaled=self.loss_scale is not None,
             sent_non_finite=bool(sent["non_finite"].any()),
+            last_loss=_number(self.losses[-1]) / scale if len(self.losses) > 1 else None,
         )
 
     def _checksum(self, sent: np.ndarray, received: np.ndarray) -> Checksum:

@@ -49,6 +49,7 @@ class StepSummary:
     inputs: str | None = None  # their digest
     loss_scaled: bool = False
     sent_non_finite: bool = False
+    last_loss: float | None = None  # where there were several
 
 
 @dataclass(frozen=True)
@@ -98,7 +99,7 @@ class Frame:
 class Position:
     """Where a rank is that has stopped making progress."""
 
-    calls: tuple[Collective, ...]  # its last few
+    calls: tuple[Collective, ...]  # its last few. A call of all ranks lists no members
     waiting: bool  # in the last of them
     stack: tuple[Frame, ...]  # innermost last
     finished: bool
@@ -117,6 +118,22 @@ class Answer:
 
 
 @dataclass(frozen=True)
+class SnapshotOrder:
+    step: int
+    cause: str
+
+
+@dataclass(frozen=True)
+class Saved:
+    """A rank's part of a snapshot, or why there is none."""
+
+    step: int
+    cause: str
+    folder: str = ""
+    problem: str = ""
+
+
+@dataclass(frozen=True)
 class Status:
     """One message from a rank."""
 
@@ -126,6 +143,10 @@ class Status:
     quiet_seconds: float = 0.0
     answer: Answer | None = None
     position: Position | None = None
+    stays: bool = False  # its position is the one that it last sent
+    step: int = 0  # that it is in, if it can keep snapshots
+    writing: bool = False
+    saved: Saved | None = None
 
 
 @dataclass(frozen=True)
@@ -135,16 +156,20 @@ class Orders:
     request: Request | None = None
     stop: bool = False  # end the job
     done: bool = False  # end the watching
+    snapshot: SnapshotOrder | None = None
 
 
 _TYPES: dict[str, Any] = {
     kind.__name__: kind
     for kind in (
-        *(Status, Orders, Request, Answer, Position, Frame),
+        *(Status, Orders, Request, Answer, Position, Frame, SnapshotOrder, Saved),
         *(StepSummary, StepFacts, Checksum, StepDetails, TensorFigures, ReductionFigures, NanOrigin),
         *(Collective, Site, LibraryLine),
     )
 }
+
+
+_OF_A_CALL = ("step", "group", "members", "number", "kind", "size", "dtype", "site")
 
 
 def encode(message: Status | Orders) -> str:
@@ -162,6 +187,8 @@ def _plain(value: Any) -> Any:
         return {"@": "Site", "file": value.file, "line": value.line, "library": _plain(value.library)}
     if isinstance(value, LibraryLine):
         return {"@": "LibraryLine", **value._asdict()}
+    if isinstance(value, Collective):  # most of its fields are for a check, and stay as they are
+        return {"@": "Collective", **{name: _plain(getattr(value, name)) for name in _OF_A_CALL}}
     if isinstance(value, tuple):
         return [_plain(item) for item in value]
     if isinstance(value, dict):

@@ -9,7 +9,7 @@ import wrapt
 
 from samestep.probes.versions import too_old
 from samestep.recording.plan import PLAN_VARIABLE
-from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, WATCH_VARIABLE, Settings
+from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, DEFAULT_SNAPSHOT_GB, WATCH_VARIABLE, Settings
 
 _armed: list[Settings] = []
 
@@ -21,10 +21,11 @@ def watch(
     log: str | os.PathLike[str] = DEFAULT_LOG,
     tensorboard: str | os.PathLike[str] | None = None,
     hang_seconds: float = DEFAULT_HANG_SECONDS,
+    snapshot_gb: float = DEFAULT_SNAPSHOT_GB,
 ) -> None:
     """Watches this process's training, as `samestep watch` does. Call it on every rank, before the first step."""
     board = None if tensorboard is None else os.path.abspath(tensorboard)
-    _arm(Settings(on_fault, every, os.path.abspath(log), board, hang_seconds))
+    _arm(Settings(on_fault, every, os.path.abspath(log), board, hang_seconds, snapshot_gb=snapshot_gb))
 
 
 def _arm(settings: Settings) -> None:

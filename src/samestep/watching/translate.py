@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -31,9 +32,10 @@ def from_positions(positions: Sequence[Position], quiet_seconds: Sequence[float]
         own_oldest = {call.group: call.number for call in reversed(position.calls)}
         for group, number in own_oldest.items():
             oldest[group] = max(number, oldest.get(group, 0))
+    everyone = tuple(range(len(positions)))
     return _recording(
         [
-            list(_position_events(position, seconds, oldest, len(positions)))
+            list(_position_events(position, seconds, oldest, everyone))
             for position, seconds in zip(positions, quiet_seconds)
         ]
     )
@@ -69,6 +71,8 @@ def _detail_events(details: StepDetails) -> Iterator[Event]:
     yield from _library(summary)
     yield from _states(details)
     yield events.Backward(step, summary.loss, facts.backward_site, op=1)
+    if summary.last_loss is not None and not math.isfinite(summary.loss or 0):
+        yield events.Backward(step, summary.last_loss, facts.backward_site)
     yield events.Tally(step, facts.num_backwards, facts.num_collectives)
     yield from _reductions(details)
     optimizer_state: dict[str, str] = {}
@@ -159,13 +163,15 @@ def _origin_in_backward(details: StepDetails) -> NanOrigin | None:
     return NanOrigin("a gradient", names.layer_of(last))
 
 
-def _position_events(position: Position, seconds: float, oldest: dict[str, int], world_size: int) -> Iterator[Event]:
-    calls = position.calls
+def _position_events(
+    position: Position, seconds: float, oldest: dict[str, int], everyone: tuple[int, ...]
+) -> Iterator[Event]:
+    calls = [replace(call, members=call.members or everyone) for call in position.calls]
     step = calls[-1].step if calls else 1
     for call in calls:
         if call is calls[-1] and position.waiting:
             yield call
-        elif call.number >= oldest[call.group] and len(call.members) == world_size:
+        elif call.number >= oldest[call.group] and len(call.members) == len(everyone):
             yield call
             yield events.Completed(call.step, call.group, call.number)
     yield events.Standstill(step, seconds, tuple(Site(frame.file, frame.line) for frame in position.stack))

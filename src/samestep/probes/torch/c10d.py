@@ -69,8 +69,11 @@ def group_of(boxed: Any) -> Any:
 
 def describe_group(boxed: Any) -> tuple[str, tuple[int, ...]]:
     group = group_of(boxed)
-    name = group.group_name if hasattr(group, "group_name") else dist.distributed_c10d._world.pg_names[group]
-    return name, tuple(dist.get_process_group_ranks(group))
+    return name_of(group), tuple(dist.get_process_group_ranks(group))
+
+
+def name_of(group: Any) -> str:
+    return group.group_name if hasattr(group, "group_name") else dist.distributed_c10d._world.pg_names[group]
 
 
 def reduction_name(boxed: Any) -> str:

@@ -7,6 +7,7 @@ from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from types import CodeType
 from typing import Any
 
 import torch
@@ -40,6 +41,7 @@ GROUP_SHUTDOWNS = [
     (dist.distributed_c10d.__name__, "_shutdown_backend"),
 ]
 MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
+LOADER_ITERATOR = "torch.utils.data.dataloader", "_BaseDataLoaderIter"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
 DATA_ATTRIBUTE = torch.Tensor.data  # a function mode sees `tensor.data = ...` as a method of this
@@ -92,6 +94,30 @@ def is_observed() -> bool:
 
 def is_compiling() -> bool:
     return torch.compiler.is_compiling() if hasattr(torch.compiler, "is_compiling") else torch._utils.is_compiling()
+
+
+def has_compiled() -> bool:
+    """Whether the script has asked for anything to be compiled."""
+    frames = sys.modules.get(f"{COMPILER}.eval_frame")
+    return bool(getattr(frames, "cached_backends", None) or getattr(frames, "most_recent_backend", None))
+
+
+set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame  # returns the one before
+
+
+def leave_graph() -> None:
+    """Has the compiler run the call that it is tracing as it is, with no warning."""
+    if is_compiling():
+        torch._dynamo.graph_break()
+
+
+def never_compile(code: CodeType) -> None:
+    sys.modules[f"{COMPILER}.eval_frame"].skip_code(code)
+
+
+def step_hook_caller() -> CodeType:
+    """The function that calls an optimizer's hooks around its step."""
+    return torch.optim.Optimizer.profile_hook_step(lambda: None).__code__
 
 
 def unfused_attention() -> AbstractContextManager[Any]:
@@ -298,6 +324,21 @@ def accept_as_stream_and_event(kind: type) -> None:
 
 def batches_of_indices(loader: torch.utils.data.DataLoader) -> Any:
     return loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+
+
+def dataset_of(iterator: Any) -> Any:
+    return iterator._dataset
+
+
+def keeps_order(iterator: Any) -> bool:
+    return getattr(iterator, "_in_order", True)
+
+
+def total_size(tensors: list[torch.Tensor]) -> float:
+    """Of tensors on one device. It is finite only if all their values are."""
+    if tensors[0].is_cpu:
+        return sum(tensor.sum().item() for tensor in tensors)
+    return torch.stack(torch._foreach_norm(tensors)).sum().item()
 
 
 def pin_memory(batch: Any) -> Any:

@@ -28,6 +28,7 @@ from samestep.probes.torch.alter.replay_batches import RecordedBatches
 from samestep.probes.torch.alter.replay_inputs import Replay
 from samestep.probes.torch.alter.replay_update import HandOver
 from samestep.probes.torch.alter.replay_weights import force_weights
+from samestep.probes.torch.alter.restore import Restore
 from samestep.probes.torch.alter.score_controls import ScoreControls
 from samestep.probes.torch.alter.virtual_gpus import virtual_gpus
 from samestep.probes.torch.generator_state import GeneratorStates
@@ -49,6 +50,7 @@ from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.restart import Restart
 from samestep.probes.torch.observe.saves import Saves
+from samestep.probes.torch.observe.spoilt import Spoilt
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
@@ -189,6 +191,18 @@ def _observe(session: Session, devices: Devices) -> None:
     session.apply(attach_engines("torch", steps, models.weights_of))
     session.apply(landmarks(session, states))
     session.apply(lightning_epochs(pacer))
+    if session.plan.snapshot_steps:
+        _restore(session, engines, loaders, tracer, steps)
     calls.__enter__()
     ops = Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand)
     compat.enter_for_good(ops)
+
+
+def _restore(session: Session, engines: LiveEngines, loaders: Loaders, tracer: Tracer, steps: Steps) -> None:
+    """Its patch comes last, so that the observers see only what it has restored."""
+    spoilt = Spoilt(session)
+    restore = Restore(session, engines, spoilt.add_data)
+    loaders.swap = restore.batch
+    tracer.on_op = spoilt.op_ended
+    steps.before_update.append(lambda: spoilt.note_buffers(restore.current_tensors(), tracer.producer))
+    session.apply(restore.patches())

@@ -13,9 +13,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from samestep.engines.lifecycle import LiveEngines, attach_engines
+from samestep.engines.lifecycle import attach_engines
 from samestep.engines.protocol import Engine, Listener
-from samestep.engines.torch.optimizer import existing, settings_on_host
+from samestep.engines.torch.optimizer import settings_on_host
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
@@ -25,10 +25,14 @@ from samestep.watching.cadence import Cadence
 from samestep.watching.guard import Guard
 from samestep.watching.measure import Measure, Table
 from samestep.watching.settings import Settings
+from samestep.watching.torch import unseen
+from samestep.watching.torch.current_step import CurrentStep
 from samestep.watching.torch.link import Link
 from samestep.watching.torch.names import Names
 from samestep.watching.torch.nan_origin import find_nan_origin
+from samestep.watching.torch.optimizers import Optimizers, Standing
 from samestep.watching.torch.scan import scan
+from samestep.watching.torch.snapshots import Snapshots, Update
 from samestep.watching.torch.traffic import Traffic
 
 STATE_EVERY = 8  # the optimizer's state is twice the weights, and any fault in it reaches them anyway
@@ -42,15 +46,17 @@ class Hooks(Listener):
         self._settings = settings
         self._sites = Sites(os.getcwd())
         self._names = Names()
-        self._engines = LiveEngines()
-        self._searched = False  # for optimizers that were made before watching began
+        self._optimizers = Optimizers(self._names.weights_of)
         self._cadence = Cadence(settings.every)
-        self._guarded = Guard(self._cadence, torch.no_grad, self._give_up)
+        self._guarded = Guard(self._cadence, unseen.Unseen, self._give_up, unseen.is_capturing)
+        self._current = CurrentStep(self._guarded.untimed) if settings.snapshot_gb else None
+        self._snapshots = Snapshots(settings, self._sites, self._current) if self._current else None
         self._measure = Measure(1, checked=True)
         self._traffic = Traffic(self._sites, lambda: self._measure, self._guarded, self._found_nan)
         self._link: Link | None = None
         self._num_backwards = 0
         self._num_checks = 0
+        self._calls_before_backward: int | None = None  # the number of collectives, if a pass has begun in this step
         self._began = time.perf_counter()
         self._recent: deque[Measure] = deque(maxlen=MAX_RECENT)
 
@@ -65,10 +71,13 @@ class Hooks(Listener):
                 Patch("torch.distributed", "init_process_group", self._join),
                 Patch("torch.distributed", "destroy_process_group", self._leave),
                 Patch("multiprocessing.process", "BaseProcess.run", self._child),
+                *unseen.patches(),
+                *(self._current.patches() if self._current else ()),
             ]
         )
         self._traffic.install()
         patch.apply(attach_engines("torch", self, self._names.weights_of))
+        unseen.hide_from_compiler()
         atexit.register(self._finish)
         if dist.is_initialized():
             self._guarded(self._connect)
@@ -80,6 +89,7 @@ class Hooks(Listener):
     def _connect(self) -> None:
         if self._link is None or self._link.closed:
             self._link = Link(self._settings, self._traffic, self._recent)
+            self._cadence.world_size = self._link.world_size
 
     def _join(self, original: Original, *args: Any, **kwargs: Any) -> None:
         original(*args, **kwargs)
@@ -103,9 +113,11 @@ class Hooks(Listener):
             self._link.close()
 
     def _forward(self, original: Original, model: Any, /, *args: Any, **kwargs: Any) -> Any:
-        measure = self._measure
-        if not compat.is_compiling() and measure.checked and not measure.inputs and torch.is_grad_enabled():
-            self._guarded(self._scan_inputs, (args, kwargs))
+        if not compat.is_compiling() and torch.is_grad_enabled():
+            if self._measure.checked and not self._measure.inputs:
+                self._guarded(self._scan_inputs, (args, kwargs))
+            if self._current:
+                self._guarded.untimed(self._current.enter_wrapper, model, args, kwargs)
         return original(model, *args, **kwargs)
 
     def _scan_inputs(self, arguments: Any) -> None:
@@ -125,14 +137,17 @@ class Hooks(Listener):
             self._sites.waiting_frame = None
             if hook:
                 hook.remove()
-            self._guarded(self._traffic.settle)
+            self._guarded(self._after_backward)
 
     def _before_backward(self, tensors: Any) -> Any:
         self._num_backwards += 1
+        self._calls_before_backward = self._traffic.num_calls
         measure = self._measure
         loss = tensors if isinstance(tensors, torch.Tensor) else next(iter(tensors_in(tensors)), None)
         if loss is None or loss.grad_fn is None:
             return None
+        if self._current:
+            self._current.backward_begins(loss)
         if loss.numel() == 1:
             self._look_at_loss(loss)
         if not measure.checked:
@@ -140,6 +155,11 @@ class Hooks(Listener):
         measure.facts = replace(measure.facts, backward_site=self._sites.here())
         # Queued as the pass begins, this runs when it ends but before DDP writes the averages back.
         return loss.register_hook(lambda _: compat.at_end_of_backward(lambda: self._guarded(self._scan_own_gradients)))
+
+    def _after_backward(self) -> None:
+        self._traffic.settle()
+        if self._current:
+            self._current.backward_ends()
 
     def _look_at_loss(self, loss: torch.Tensor) -> None:
         measure = self._measure
@@ -151,22 +171,15 @@ class Hooks(Listener):
         if len(measure.losses) < MAX_LOSSES and (measure.checked or not loss.is_cpu):
             measure.losses.append(scan([loss.detach().float()]))
 
-    def _all_engines(self) -> LiveEngines:
-        if not self._searched:
-            self._searched = True
-            for engine in existing(self._names.weights_of):
-                self._engines.add(engine)
-        return self._engines
-
     def _name_of(self, parameter: torch.Tensor) -> str:
-        named = (entry for engine in self._all_engines() for entry in engine.weights().items())
+        named = (entry for engine in self._optimizers for entry in engine.weights().items())
         return next((name for name, weight in named if weight is parameter), "")
 
     def _scan_own_gradients(self) -> None:
         if self._measure.sent_nan:
             return
         # Optimizers may share a weight.
-        named = {id(g): (name, g) for engine in self._all_engines() for name, g in engine.gradients().items()}
+        named = {id(g): (name, g) for engine in self._optimizers for name, g in engine.gradients().items()}
         if named:
             self._measure.tables["local"] = _table(named.values(), with_figures=True)
 
@@ -183,14 +196,48 @@ class Hooks(Listener):
         return scaled
 
     def created(self, engine: Engine) -> None:
-        self._guarded(self._engines.add, engine)
+        self._guarded(self._optimizers.created, engine)
 
     def gradients_ready(self, engine: Engine) -> None:
-        if self._measure.checked:
+        if self._guarded.untimed(self._before_update, engine) and self._measure.checked:
             self._guarded(self._record, engine)
 
+    def _before_update(self, engine: Engine) -> bool:
+        """Says whether it is an update of the job's."""
+        self._connect()
+        link, measure = self._link, self._measure
+        if link is None:
+            return False
+        standing = self._optimizers.known(engine) or self._meet(engine, link)
+        if standing.is_the_jobs and self._snapshots:
+            link.step = measure.step
+            loss_scaled = measure.loss_scale is not None
+            num_trained = self._optimizers.num_trained
+            update = Update(measure.step, engine, standing.place, standing.first_step, num_trained, loss_scaled)
+            measure.checked |= self._snapshots.before_update(update, link, measure.sent_nan)
+        return standing.is_the_jobs
+
+    def _meet(self, engine: Engine, link: Link) -> Standing:
+        before = self._calls_before_backward
+        is_reduced = link.world_size == 1 or (before is not None and self._traffic.num_calls > before)
+        return self._optimizers.meet(engine, self._measure.step, is_reduced, link.all_arrive)
+
     def update_ends(self, engine: Engine) -> None:
-        self._guarded(self._conclude)
+        self._guarded(self._after_update, engine)
+
+    def _after_update(self, engine: Engine) -> None:
+        standing = self._optimizers.known(engine)
+        if standing is None or standing.is_the_jobs:
+            if self._current:
+                is_new = standing and standing.first_step == self._measure.step
+                self._current.next_step(self._names.tensors(engine).buffer_places.values() if is_new else ())
+            self._conclude()
+        elif self._calls_before_backward == self._traffic.num_calls:  # the last pass was on the side too
+            self._num_backwards -= 1
+            del self._measure.losses[-1:]
+            if self._current:
+                self._current.forget_last_pass()
+        self._calls_before_backward = None
 
     def update_skipped(self, engine: Engine) -> None:
         self.gradients_ready(engine)
@@ -199,7 +246,6 @@ class Hooks(Listener):
     def _record(self, engine: Engine) -> None:
         measure = self._measure
         self._num_checks += 1
-        self._engines.add(engine)
         tensors = self._names.tensors(engine)
         measure.tables["weights"] = _table([*tensors.trained.items(), *tensors.frozen.items()])
         measure.tables["buffers"] = _table(tensors.buffers().items())

@@ -3,7 +3,6 @@
 Watching may begin after the models were made, so those of one class are numbered by the engine's order of parameters.
 """
 
-import gc
 import weakref
 from collections import Counter
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from torch import nn
 
 from samestep.engines.protocol import Engine
 from samestep.probes.torch import compat, module_tree
+from samestep.probes.torch.step_state import top_modules
 from samestep.recording import names
 
 
@@ -22,6 +22,9 @@ class BufferPlace(NamedTuple):
 
     module: nn.Module
     key: str
+
+    def buffer(self) -> torch.Tensor | None:
+        return compat.own_buffers(self.module).get(self.key)
 
 
 @dataclass
@@ -34,7 +37,7 @@ class Tensors:
     buffer_places: dict[str, BufferPlace] = field(default_factory=dict)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        found = {name: compat.own_buffers(module).get(key) for name, (module, key) in self.buffer_places.items()}
+        found = {name: place.buffer() for name, place in self.buffer_places.items()}
         return {name: buffer for name, buffer in found.items() if buffer is not None}
 
 
@@ -79,7 +82,7 @@ def _describe(parameters: list[torch.Tensor]) -> Tensors:
 def _models(positions: dict[int, int]) -> dict[str, nn.Module]:
     """The top modules that hold any of these parameters, by name."""
     by_position = {}
-    for root in _top_modules():
+    for root in top_modules():
         if held := [positions[id(parameter)] for parameter in root.parameters() if id(parameter) in positions]:
             by_position[min(held)] = module_tree.unwrapped(root)
     counts: Counter[str] = Counter()
@@ -89,9 +92,3 @@ def _models(positions: dict[int, int]) -> dict[str, nn.Module]:
         counts[kind] += 1
         models[names.numbered(kind, counts[kind])] = by_position[position]
     return models
-
-
-def _top_modules() -> list[nn.Module]:
-    modules = [entry for entry in gc.get_objects() if issubclass(type(entry), nn.Module) and compat.is_built(entry)]
-    inner = {id(child) for module in modules for child in module.children()}
-    return [module for module in modules if id(module) not in inner]

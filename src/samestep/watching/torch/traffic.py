@@ -15,6 +15,7 @@ from samestep.probes.torch.tensors import dtype_name
 from samestep.recording.events import Collective
 from samestep.watching.measure import Measure, Reduction
 from samestep.watching.torch.scan import scan
+from samestep.watching.torch.unseen import is_any_capture
 
 NUM_REMEMBERED = 16  # calls: ranks that hang are never further apart
 MIN_VERIFIED_SIZE = 2  # a single number is a metric or a flag
@@ -52,7 +53,7 @@ class Traffic:
     @property
     def waiting(self) -> bool:
         work = self._work
-        return self._inside or (work is not None and not work.is_completed())
+        return self._inside or (work is not None and not is_any_capture() and not work.is_completed())
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         verify = self._guarded(self._enter, op, compat.op_arguments(op, args, kwargs))
@@ -81,7 +82,7 @@ class Traffic:
         if sent[0].is_sparse:
             return None
         self._look_for_nan(sent[0])
-        everyone = len(call.members) == torch.distributed.get_world_size()
+        everyone = not call.members
         awaited = self.in_backward or c10d.is_awaited(arguments)
         reduction = c10d.reduction_name(arguments["reduce_op"])
         is_sum = reduction in ("sum", "avg") and c10d.knows_reduction(beneath="samestep.watching")
@@ -90,7 +91,7 @@ class Traffic:
         return None
 
     def _note(self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor]) -> Collective:
-        group, members = c10d.describe_group(arguments["process_group"])
+        group, members = self._describe(c10d.group_of(arguments["process_group"]))
         number = self._numbers[group] = self._numbers.get(group, -1) + 1
         size = sum(tensor.numel() for tensor in sent)
         dtype = dtype_name(sent[0]) if sent else ""
@@ -98,6 +99,11 @@ class Traffic:
         self.num_calls += 1
         self.calls.append(call)
         return call
+
+    def _describe(self, group: Any) -> tuple[str, tuple[int, ...]]:
+        """With no members if they are all ranks, which would make each message as long as the job is large."""
+        is_everyone = group.size() == torch.distributed.get_world_size()
+        return c10d.name_of(group), () if is_everyone else tuple(torch.distributed.get_process_group_ranks(group))
 
     def _look_for_nan(self, tensor: torch.Tensor) -> None:
         """A NaN must be seen before it spreads, so the CPU looks for one at every step."""

@@ -44,7 +44,7 @@ class Replay:
         return self._generators.fingerprint(), random_state()[1]
 
     def fed(self, whole: bool, fingerprint_before: tuple[int, bytes]) -> None:
-        self._whole_batches = whole
+        self._whole_batches = whole and not self._session.plan.snapshot_steps
         self.collates_at_random = self.fingerprint() != fingerprint_before
 
     def after_scoring(self) -> None:

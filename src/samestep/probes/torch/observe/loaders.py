@@ -61,7 +61,8 @@ class Loaders:
         self._before_fetch = before_fetch
         self._after_fetch = after_fetch
         self._with_batch = with_batch
-        if session.plan.mode != "rerun":
+        self.swap: Callable[[Any, Any], Any] | None = None  # given the dataset and a batch: the batch to use
+        if session.plan.mode != "rerun" and not session.plan.snapshot_steps:
             session.at_finish.append(self._take_censuses)
 
     def patches(self) -> list[Patch]:
@@ -259,7 +260,7 @@ class Loaders:
             if "collate" in captured.drawn_from:
                 entry.collate, entry.latest_batch = collate, captured.pickled
 
-    def fetch(self, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
+    def fetch(self, dataset: Any, current: Pass, batches: Iterator[CapturedBatch]) -> Any:
         session = self._session
         self._before_fetch()
         if (latest := self._pacer.latest) and latest.evaluating:
@@ -279,8 +280,9 @@ class Loaders:
         self._pacer.fetched(current)
         for react in self._after_fetch:
             react(current)
-        self._with_batch(current, captured.batch)
-        return captured.batch
+        batch = self.swap(dataset, captured.batch) if self.swap else captured.batch
+        self._with_batch(current, batch)
+        return batch
 
     def _is_endless_evaluation(self, current: Pass) -> bool:
         session = self._session
@@ -315,7 +317,7 @@ class _Batches:
         return self
 
     def __next__(self) -> Any:
-        return self._loaders.fetch(self._pass, self._batches)
+        return self._loaders.fetch(self._loader.dataset, self._pass, self._batches)
 
     def __len__(self) -> int:
         return len(self._loader)

@@ -53,6 +53,7 @@ class Steps(Listener):
         self._hand_over = hand_over
         self._step_end = StepEnd(session, pacer, lambda _, event: session.emit(event))
         self._optimizer_states = OptimizerStates(session, _slot, session.emit)
+        self.before_update: list[Callable[[], None]] = []
         self._labels: dict[int, str] = {}
         self._update: Update | None = None  # written down only once the step has finished
 
@@ -88,6 +89,8 @@ class Steps(Listener):
 
     def _take(self, engine: Engine) -> None:
         if self._session.observing:
+            for react in self.before_update:
+                react()
             with compat.unobserved():
                 self._optimizer_states.before_update(engine)
                 self._update = self._describe(engine)

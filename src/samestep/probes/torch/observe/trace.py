@@ -31,6 +31,8 @@ class Tracer:
     def __init__(self, session: Session) -> None:
         self._session = session
         self._number = 0
+        # Given each op's number, its operands, its result, and whether that is finite.
+        self.on_op: Callable[[int, list[torch.Tensor], torch.Tensor, bool], None] | None = None
         self._producers: dict[Any, int] = {}
         self._nodes: dict[int, tuple[Site | None, str]] = {}
         session.at_step_end += [self._producers.clear, self._nodes.clear]
@@ -137,6 +139,9 @@ class Tracer:
     ) -> None:
         self._number += 1
         session = self._session
+        summary = summarise(outputs[0])
+        if self.on_op:
+            self.on_op(self._number, given, outputs[0], not (summary.num_nan or summary.num_inf))
         session.emit(
             Op(
                 session.step,
@@ -145,7 +150,7 @@ class Tracer:
                 name,
                 origin.site,
                 origin.module,
-                summarise(outputs[0]),
+                summary,
                 backward=origin.backward,
                 differentiable=any(tensor.requires_grad for tensor in given),
                 count=_count(name, given, outputs),

@@ -1,0 +1,1 @@
+"""Runs the step that `watch` kept, and says where its fault comes from."""
