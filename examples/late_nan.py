@@ -1,4 +1,4 @@
-"""A VQ-VAE that trains well for about 1,500 steps, and then turns to NaN. docs/tutorial.md finds out why."""
+"""A VQ-VAE that trains well for about 1,200 steps, and then turns to NaN. docs/tutorial.md finds out why."""
 
 import torch
 import torch.distributed as dist

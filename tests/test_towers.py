@@ -6,6 +6,8 @@ import random
 import signal
 import subprocess
 import sys
+import warnings
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
@@ -18,6 +20,7 @@ from torch.utils.data import DataLoader, IterableDataset, TensorDataset, default
 
 from samestep import Towers
 from samestep.towers.batches import share
+from samestep.towers.skips import Skips
 from samestep.towers.tree import add_up, subtrees
 
 RANK_COUNTS = [1, 2, 3, 4]
@@ -253,6 +256,35 @@ def test_all_ranks_skip_a_nan_and_name_its_tower_though_batch_norm_spreads_it(wo
     assert run_ranks(world_size, poisoned_step) == [(True, (world_size - 1,))] * world_size
 
 
+def skip_every_step(options):
+    towers = Towers(model := mlp().float(), sgd(model.parameters()), device="cpu", **options)
+    x, y = dataset()[:8]
+    x[7] = float("nan")
+    with warnings.catch_warnings(record=True) as caught, suppress(FloatingPointError):
+        warnings.simplefilter("always")
+        for _ in range(12):
+            towers.step(masked_loss, towers.split((x.float(), y)))
+    return towers.num_steps, [str(warning.message) for warning in caught if "Towers" in str(warning.message)]
+
+
+@pytest.mark.parametrize("options", [{}, {"autocast": torch.float16}], ids=["float32", "a loss scale"])
+def test_rank_0_warns_of_skipped_steps_ever_more_rarely(options):
+    told = [f"Towers skipped step {n}, since the loss is not finite in tower 1. That makes {n}" for n in (1, 10)]
+    assert run_ranks(2, skip_every_step, options) == [(12, told), (12, [])]
+
+
+def test_all_ranks_raise_once_the_skips_pass_the_limit():
+    assert [num_steps for num_steps, _ in run_ranks(2, skip_every_step, {"max_skips": 3})] == [4, 4]
+
+
+def test_a_loss_scale_that_is_still_falling_counts_as_no_skip():
+    skips = Skips(0, scales_loss=True, is_first_rank=True)
+    for step in range(1, 17):
+        skips.skipped(step, (0,), loss_is_finite=True)
+    with pytest.raises(FloatingPointError, match="skipped step 17, since the gradient is not finite in tower 0"):
+        skips.skipped(17, (0,), loss_is_finite=True)
+
+
 def draw_noise():
     drawn = []
 
@@ -396,6 +428,7 @@ def misuse(name):
         "norm in towers": lambda: step(mlp(nn.BatchNorm1d(8)), towers=4),
         "norm in micro-batches": lambda: step(mlp(nn.BatchNorm1d(8)), micro_batch=2),
         "helper in towers": lambda: step(mlp(), lambda m, b: (Towers.sum(m(b[0]).sum()), 1), towers=4),
+        "ragged rows": lambda: step(mlp(), lambda m, b: (Towers.gather(m(b[0])[:, rank() :]).sum(), 1)),
         "state in towers": lambda: step(counter, counting, towers=4),
         "no checkpoint": lambda: Towers(counter, sgd(counter.parameters()), device="cpu").load(os.devnull),
     }
@@ -414,6 +447,7 @@ def misuse(name):
         ("norm in towers", "BatchNorm in training mode needs the whole batch"),
         ("norm in micro-batches", "micro_batch cuts it up"),
         ("helper in towers", "towers.sum needs the whole batch"),
+        ("ragged rows", "rank 0 has [3] of torch.float64 and rank 1 has [2] of torch.float64"),
         ("state in towers", "changes the buffer calls"),
         ("no checkpoint", "cannot be read as a checkpoint"),
     ],

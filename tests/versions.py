@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 ROOT = Path(__file__).parent.parent
-OF_TORCH = "commands faults sound_scripts faithful async_collectives towers watch".split()
+OF_TORCH = "commands faults sound_scripts faithful async_collectives towers watch watch_harmless replay".split()
 OF_TENSORFLOW = "commands tensorflow tensorflow_watch".split()
 # Parts of the names of tests whose own scripts need what an environment lacks. test_commands.py has FSDP2 for all.
 LIBRARIES = [
