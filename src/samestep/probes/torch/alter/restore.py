@@ -195,7 +195,7 @@ class Restore:
         matches = [indices for tensors, indices in self._fed if any(map(is_given, tensors[:1]))]
         indices = matches[-1] if matches else self._fed[0][1] if len(self._fed) == 1 else None
         size = next((len(tensor) for tensor in given if tensor.dim()), 0)
-        known = [str(index) for index in indices] if hasattr(indices, "__len__") else []
+        known = [str(index) for index in indices] if indices is not None and hasattr(indices, "__len__") else []
         self._session.state(SAMPLES, json.dumps({"size": len(known) or size, "indices": known}))
 
 
