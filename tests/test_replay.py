@@ -82,9 +82,14 @@ REPEATS = {
     "an empty shard": (
         dict(
             data=f"{LATE['data']}\nY[657:672:2] = -100",
-            loss="loss = F.cross_entropy(model(x), y, reduction='sum')\nloss = loss / (y >= 0).sum()  # here",
+            loss="each = F.cross_entropy(model(x), y.abs() % 4, reduction='none')\n"
+            "loss = (each * (y >= 0)).sum() / (y >= 0).sum()  # here",
         ),
         ("only-on-several", "div", 42),
+    ),
+    "a loss whose gradient is finite, so that no other rank keeps the step": (
+        dict(data=f"{LATE['data']}\nY[657:672:2] = -100", loss=f"{SOUND_LOSS}  # here"),
+        ("yes", "nll_loss_forward", 42),
     ),
     "the backward pass": (
         dict(loss="loss = F.cross_entropy(model(x) + (net[3].bias[0] * 0 + x[:, :1] + 200).sqrt(), y)  # here"),
@@ -106,7 +111,9 @@ REPEATS = {
     ),
     "accumulation, and workers that read ahead": (
         dict(
-            loader=LATE["loader"].replace("sampler=sampler", "sampler=sampler, num_workers=1"),
+            loader=LATE["loader"].replace(
+                "sampler=sampler", "sampler=sampler, num_workers=1, multiprocessing_context='fork'"
+            ),
             backward="loss.backward()",
             step="if step % 4 == 0:\n    optimizer.step()\n    optimizer.zero_grad()",
         ),

@@ -84,8 +84,8 @@ def test_a_hang_is_named_though_a_scan_waits_behind_the_collective():
         before=STREAM,
         wrap="model = net",
         optimizer="optimizer = torch.optim.SGD(net.parameters(), lr=0)",
-        loss=f"time.sleep(5 * ({AT_STEP_5}))\nloss = model(X).square().mean()",
-        reduce="ahead.append(dist.all_reduce(torch.ones(4), async_op=True))",
+        loss=f"time.sleep(5 * ({AT_STEP_5}))\nloss = model(x).square().mean()",
+        reduce="net.zero_grad(set_to_none=False)\nahead.append(dist.all_reduce(torch.ones(4), async_op=True))",
         step="optimizer.step()\nahead[-1].wait()",
     )
     assert [(finding.cause, finding.ranks) for finding in report.errors] == [("idle-rank", (1,))]

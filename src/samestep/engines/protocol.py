@@ -49,6 +49,10 @@ class Engine(ABC):
     def settings(self) -> GroupSettings:
         """The numbers that steer the update. The learning rate is `lr`."""
 
+    def settings_on_host(self) -> GroupSettings:
+        """Without those that are held on a GPU, since reading them would make the step wait."""
+        return self.settings()
+
     def group_sizes(self) -> tuple[int, ...]:
         """How many parameters share each group of settings."""
         return (len(self.parameters()),)

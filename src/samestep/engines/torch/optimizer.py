@@ -69,6 +69,9 @@ class TorchOptimizer(Engine):
     def settings(self) -> GroupSettings:
         return tuple(_numbers(group) for group in self.optimizer.param_groups)
 
+    def settings_on_host(self) -> GroupSettings:
+        return tuple(_numbers(_on_host(group)) for group in self.optimizer.param_groups)
+
     def group_sizes(self) -> tuple[int, ...]:
         return tuple(len(group["params"]) for group in self.optimizer.param_groups)
 
@@ -181,14 +184,9 @@ def _is_number(value: Any) -> bool:
     return isinstance(value, NUMBERS) or (isinstance(value, torch.Tensor) and value.numel() == 1)
 
 
-def settings_on_host(engine: Engine) -> GroupSettings:
-    """Without those that are held on a GPU, since reading them would make the step wait."""
-
-    def on_host(group: Group) -> Group:
-        own = {key: value for key, value in group.items() if key != "params"}
-        return {key: value for key, value in own.items() if all(tensor.is_cpu for tensor in tensors_in(value))}
-
-    return tuple(_numbers(on_host(group)) for group in engine.optimizer.param_groups)
+def _on_host(group: Group) -> Group:
+    own = {key: value for key, value in group.items() if key != "params"}
+    return {key: value for key, value in own.items() if all(tensor.is_cpu for tensor in tensors_in(value))}
 
 
 def _numbers(group: Group) -> dict[str, float]:

@@ -99,7 +99,8 @@ def is_compiling() -> bool:
 def has_compiled() -> bool:
     """Whether the script has asked for anything to be compiled."""
     frames = sys.modules.get(f"{COMPILER}.eval_frame")
-    return bool(getattr(frames, "cached_backends", None) or getattr(frames, "most_recent_backend", None))
+    backends = [*getattr(frames, "cached_backends", {}).values(), getattr(frames, "most_recent_backend", None)]
+    return any(map(callable, backends))  # to disable the compiler enters None
 
 
 set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame  # returns the one before

@@ -191,15 +191,18 @@ def _observe(session: Session, devices: Devices) -> None:
     session.apply(attach_engines("torch", steps, models.weights_of))
     session.apply(landmarks(session, states))
     session.apply(lightning_epochs(pacer))
-    if session.plan.snapshot_steps:
-        _restore(session, engines, loaders, tracer, steps)
+    _restore_any_snapshot(session, engines, loaders, tracer, steps)
     calls.__enter__()
     ops = Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand)
     compat.enter_for_good(ops)
 
 
-def _restore(session: Session, engines: LiveEngines, loaders: Loaders, tracer: Tracer, steps: Steps) -> None:
+def _restore_any_snapshot(
+    session: Session, engines: LiveEngines, loaders: Loaders, tracer: Tracer, steps: Steps
+) -> None:
     """Its patch comes last, so that the observers see only what it has restored."""
+    if not session.plan.snapshot_steps:
+        return
     spoilt = Spoilt(session)
     restore = Restore(session, engines, spoilt.add_data)
     loaders.swap = restore.batch

@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from samestep.engines.lifecycle import attach_engines
 from samestep.engines.protocol import Engine, Listener
-from samestep.engines.torch.optimizer import settings_on_host
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
@@ -253,7 +252,7 @@ class Hooks(Listener):
         if measure.step <= FIRST_STEPS or self._num_checks % STATE_EVERY == 0:
             slots = [(name, slot) for name, own in engine.state().items() for slot in own.values()]
             measure.tables["state"] = _table((name, slot) for name, slot in slots if _is_array(slot))
-        measure.facts = replace(measure.facts, settings=settings_on_host(engine), site=self._sites.here())
+        measure.facts = replace(measure.facts, settings=engine.settings_on_host(), site=self._sites.here())
 
     def _conclude(self) -> None:
         measure = self._measure

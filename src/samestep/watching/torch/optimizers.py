@@ -65,8 +65,6 @@ class Optimizers:
     def _is_the_jobs(
         self, engine: Engine, engines: list[Engine], is_reduced: bool, all_arrive: Callable[[str], bool]
     ) -> bool:
-        if is_reduced and len(engines) == 1:
-            return True
         own = set(map(id, engine.parameters()))
         trained = [other for other in engines if (standing := self.known(other)) and standing.is_the_jobs]
         if any(id(parameter) in own for other in trained for parameter in other.parameters()):
@@ -75,4 +73,6 @@ class Optimizers:
             return False
         shapes = str([tuple(parameter.shape) for parameter in engine.parameters()])
         self._votes[shapes] += 1
-        return all_arrive(f"{digest(shapes.encode())}/{self._votes[shapes]}")
+        # A rank that is sure votes too: another may have a side optimizer, and wait for it.
+        is_sure = is_reduced and len(engines) == 1
+        return all_arrive(f"{digest(shapes.encode())}/{self._votes[shapes]}") or is_sure
