@@ -152,8 +152,14 @@ def test_a_fault_after_a_restart_is_found_though_the_store_outlives_it(cli):
     assert [finding.cause for finding in from_json(Path("report.json").read_text()).errors] == ["state-not-synced"]
 
 
+OWN_NET = """
+    class Net(nn.Linear):
+        def forward(self, x):
+            return F.linear(x, self.weight, self.bias).tanh()
+    net = Net(10, 4)
+"""
 COMPILED = {
-    "around the wrapper": dict(wrap="model = torch.compile(DDP(net), backend='eager')"),
+    "around the wrapper": dict(net=OWN_NET, wrap="model = torch.compile(DDP(net), backend='eager')"),
     "inside it": dict(wrap="model = DDP(torch.compile(net, backend='eager', fullgraph=True))"),
     "the update": dict(before="update = torch.compile(lambda: optimizer.step(), backend='eager')", step="update()"),
 }

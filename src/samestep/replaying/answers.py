@@ -13,14 +13,13 @@ from samestep.recording.reader import Process
 from samestep.recording.snapshot_folder import NON_FINITE
 from samestep.replaying import origin as origins
 from samestep.replaying.origin import Origin
-from samestep.replaying.snapshot import Snapshot
+from samestep.replaying.snapshot import OF_DRIFT, Snapshot
 from samestep.rules import judging, non_finite
 from samestep.rules.phrases import some
 
 Repeats = Literal["on-one-device", "only-on-several", "yes", "no", "unknown"]
 # A machine can cause these. Any other that does not repeat is in a line that this step did not run.
-OF_HARDWARE = (NON_FINITE, "state-not-synced", "gradient-not-synced", "collective-corrupt")
-OF_DRIFT = ("state-not-synced", "gradient-not-synced")
+OF_HARDWARE = (NON_FINITE, *OF_DRIFT, "collective-corrupt")
 DIVISOR = "the divisor can be zero: clamp it, or add a small epsilon"
 LOSS_TOLERANCE = 1e-3
 MAX_PATH = 24  # ops. A longer path keeps its two ends

@@ -11,6 +11,7 @@ from samestep.recording.plan import Plan
 from samestep.recording.snapshot_folder import NON_FINITE, STATE_FILE, STEP_FILE, Part
 
 MAX_RANKS = 8  # more would not fit on one machine. Sharded weights need them all
+OF_DRIFT = ("state-not-synced", "gradient-not-synced")
 
 
 @dataclass(frozen=True)
@@ -78,7 +79,7 @@ class Snapshot:
         return replace(
             base,
             world_size=len(self.parts),
-            steps=1,
+            steps=2 if self.first.cause in OF_DRIFT else 1,  # the next one shows whether replicas stay apart
             from_step=self.first.first_step,
             shorten=False,
             precision="autocast",

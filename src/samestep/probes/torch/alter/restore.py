@@ -46,11 +46,12 @@ class Restore:
 
     def _stop_after_the_step(self) -> None:
         session = self._session
-        if session.step > session.plan.from_step:
+        if session.step == session.plan.from_step + 1:
             if not self._tensors:
                 self._missing("the weights, since no module was called")
             elif self._num_entries != len(self._own["entries"]) and not session.is_reference:
                 self._missing("the step's number of forward passes")
+        if session.step >= session.plan.from_step + session.plan.steps:
             session.stop()
 
     def _load(self, path: str) -> dict[str, Any]:
@@ -84,7 +85,8 @@ class Restore:
 
     def _call(self, original: Original, module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
         session = self._session
-        if session.observing and len(self._engines) and not (session.modules or session.in_backward):
+        in_the_step = session.observing and session.step == session.plan.from_step
+        if in_the_step and len(self._engines) and not (session.modules or session.in_backward):
             with compat.unobserved():
                 if not self._tensors:
                     self._restore_state()
