@@ -16,7 +16,7 @@ from contextlib import nullcontext
 from typing import Any
 
 parser = argparse.ArgumentParser(description=__doc__)
-parser.add_argument("--rounds", type=int, default=12)
+parser.add_argument("--rounds", type=int, default=100)
 parser.add_argument("--steps", type=int, default=16, help="in each round")
 args = parser.parse_args()
 

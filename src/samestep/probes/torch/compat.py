@@ -7,6 +7,7 @@ from abc import ABCMeta
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import cache
 from types import CodeType
 from typing import Any
 
@@ -103,6 +104,7 @@ def has_compiled() -> bool:
     return any(map(callable, backends))  # to disable the compiler enters None
 
 
+set_grad_enabled = torch._C._set_grad_enabled  # the public one makes an object at each call
 set_frame_callback = torch._C._dynamo.eval_frame.set_eval_frame  # returns the one before
 
 
@@ -228,12 +230,18 @@ def is_batch_norm(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.modules.batchnorm._NormBase)
 
 
+@cache
 def op_name(op: Any) -> str:
     return op._schema.name.partition("::")[2]
 
 
 def op_arguments(op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return {**{entry.name: value for entry, value in zip(op._schema.arguments, args)}, **kwargs}
+    return dict(zip(_argument_names(op), args), **kwargs)
+
+
+@cache
+def _argument_names(op: Any) -> list[str]:
+    return [entry.name for entry in op._schema.arguments]
 
 
 def returns_tensors(op: Any) -> bool:

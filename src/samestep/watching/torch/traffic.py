@@ -82,13 +82,12 @@ class Traffic:
         if sent[0].is_sparse:
             return None
         self._look_for_nan(sent[0])
-        everyone = not call.members
         awaited = self.in_backward or c10d.is_awaited(arguments)
+        if not (self._measure().checked and awaited) or call.members:
+            return None
         reduction = c10d.reduction_name(arguments["reduce_op"])
         is_sum = reduction in ("sum", "avg") and c10d.knows_reduction(beneath="samestep.watching")
-        if self._measure().checked and everyone and awaited and is_sum:
-            return self._verifier(call, sent[0], reduction)
-        return None
+        return self._verifier(call, sent[0], reduction) if is_sum else None
 
     def _note(self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor]) -> Collective:
         group, members = self._describe(c10d.group_of(arguments["process_group"]))

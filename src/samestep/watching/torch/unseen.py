@@ -27,10 +27,10 @@ class Unseen:
         compat.leave_graph()
         self._callback = compat.set_frame_callback(None)
         self._grad = torch.is_grad_enabled()
-        torch.set_grad_enabled(False)
+        compat.set_grad_enabled(False)
 
     def __exit__(self, *error: Any) -> None:
-        torch.set_grad_enabled(self._grad)
+        compat.set_grad_enabled(self._grad)
         compat.set_frame_callback(self._callback)
 
 
