@@ -74,6 +74,13 @@ FAULTS = {
         dict(before=f"net[0].register_forward_hook(lambda m, x, out: out.sqrt() if {AT_STEP_5} else out)"),
         ("non-finite", (1,), 5, "0"),
     ),
+    "an overflow in a normalisation's own figures": (
+        dict(
+            net="net = nn.Sequential(nn.Linear(10, 16), nn.LayerNorm(16), nn.Linear(16, 4))",
+            before=f"net[0].register_forward_hook(lambda m, x, out: out.sign() * 3e38 if {AT_STEP_5} else out)",
+        ),
+        ("non-finite", (1,), 5, "1"),
+    ),
     "a NaN in the backward pass": (
         dict(before=f"net[1].register_full_backward_hook(lambda m, g, _: (g[0] / 0,) if {AT_STEP_5} else None)"),
         ("non-finite", (1,), 5, "0"),

@@ -114,7 +114,8 @@ def at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Fi
     where = f"in {evidence.shards.name(rank, op)}'s {op.direction} pass"
     if evidence.watched:  # only the tensors that the backward pass keeps were seen
         layer = f", at or after {op.module}" if op.module else ""
-        message = f"the first NaN or Inf is in the result of {op.name}{layer}, {where}"
+        holder = op.name if " " in op.name else f"the result of {op.name}"  # "the data" is no op
+        message = f"the first NaN or Inf is in {holder}{layer}, {where}"
     else:
         layer = f" in {op.module}" if op.module else ""
         message = f"{op.name}{layer} makes the first {'NaN' if op.output.num_nan else 'Inf'}, {where}"

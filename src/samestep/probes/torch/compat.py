@@ -371,13 +371,14 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
-def saved_tensors(node: Any) -> list[torch.Tensor]:
+def saved_tensors(node: Any) -> dict[str, torch.Tensor]:
     """Those that an autograd node holds as they are. Unpacking a checkpointed one would run the model again."""
     raw = {name: getattr(node, name) for name in dir(node) if name.startswith("_raw_saved_")}
     unknown_hook = _packing_seen.is_set()
     single = {name: saved for name, saved in raw.items() if isinstance(saved, torch._C._autograd.SavedTensor)}
     plain = [name for name, saved in single.items() if not getattr(saved, "unpack_hook", unknown_hook)]
-    return [tensor for name in plain if (tensor := getattr(node, name.removeprefix("_raw"))) is not None]
+    found = {name.removeprefix("_raw_saved_"): getattr(node, name.removeprefix("_raw")) for name in plain}
+    return {name: tensor for name, tensor in found.items() if tensor is not None}
 
 
 def version(tensor: torch.Tensor) -> int:
