@@ -11,6 +11,7 @@ import torch
 from scripts import OWN_SEED, script
 from test_examples import EXAMPLES
 from test_launchers import DATA_PARALLEL, LIGHTNING, SPAWNED, TRAINER
+from test_replay import LATE
 from test_sound_scripts import CUDA, ON_CUDA, SOUND
 from test_watch import LOOPBACK
 
@@ -18,6 +19,10 @@ import samestep
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
+RUN_ON_TWO = ["python", "-m", "torch.distributed.run", *LOOPBACK, "--nproc-per-node=2"]
+SHARED_NCCL = (
+    "os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\ndist.init_process_group('nccl')"
+)
 ATTENTION = """
     net = nn.Sequential(
         nn.Unflatten(1, (5, 2)), nn.Linear(2, 16), nn.TransformerEncoderLayer(16, 2, 32, batch_first=True),
@@ -132,17 +137,25 @@ def test_the_doctor_finds_this_machine_sound(cli):
     ids=["sound", "flipped bit", "NaN"],
 )
 def test_watch_over_nccl_never_makes_the_host_wait(cli, fault, verdict):
-    start = (
-        "os.environ.update(NCCL_HOSTID=os.environ['RANK'], NCCL_SOCKET_IFNAME='lo')\ndist.init_process_group('nccl')"
-    )
     Path("train.py").write_text(
         script(
-            start=start,
+            start=SHARED_NCCL,
             wrap="model = DDP(net.cuda())",
             loss="torch.cuda.set_sync_debug_mode(0)\nx, y = x.cuda(), y.cuda()\ntorch.cuda._sleep(10**7)\n"
             "torch.cuda.set_sync_debug_mode(2 * (epoch > 0))\nloss = F.cross_entropy(model(x), y)",
             epoch_end=f"torch.cuda.set_sync_debug_mode(0)\nif rank == 1 and epoch == 1:\n    {fault}",
         )
     )
-    done = cli("watch", "python", "-m", "torch.distributed.run", *LOOPBACK, "--nproc-per-node=2", "train.py")
+    # To keep a step before its update, the host has to wait.
+    done = cli("watch", "--no-snapshot", *RUN_ON_TWO, "train.py")
     assert verdict in done.stderr and "no longer watching" not in done.stderr, done.stderr
+
+
+@pytest.mark.parametrize("device", ["cuda", "cpu"])
+def test_a_nan_over_nccl_is_replayed_with_a_gpu_and_without(cli, device):
+    parts = {**LATE, "start": f"{SHARED_NCCL}\nstep = 0", "wrap": "model = DDP(net.cuda())"}
+    Path("train.py").write_text(script(**{**parts, "loss": "x, y = x.cuda(), y.cuda()\n" + LATE["loss"]}))
+    done = cli("watch", *RUN_ON_TWO, "train.py")
+    assert "step 42 was kept" in done.stderr, done.stderr
+    (finding,) = samestep.replay(next(Path().glob("samestep-snapshot-*")), device=device).errors
+    assert (finding.step, finding.subjects, finding.locations[0].text.endswith("# here")) == (42, ("log",), True)

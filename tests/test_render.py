@@ -45,6 +45,15 @@ def test_json_has_the_promised_fields_and_no_bare_nan():
     assert report["figures"]["curves"]["loss"]["series"][HOSTILE] == [1.0, "Infinity", "NaN"]
 
 
+def test_a_chart_has_axes_the_tolerance_the_first_bad_step_and_values_on_hover():
+    curve = {"x": [1, 2, 3, 4], "axis": "epoch", "series": {"gap": [0.5, 0.25, 7.5, 8]}, "marks": [3], "tolerance": 1}
+    page = as_html(Report("different", findings=(FINDING,), figures={"curves": {"difference": curve}}))
+    assert re.findall(r'class="x"[^>]*>([^<]*)', page) == ["1", "2", "3", "4"]
+    assert re.findall(r'class="y"[^>]*>([^<]*)', page) == ["2", "4", "6", "8"]
+    assert ">first bad epoch: 3<" in page and ">tolerance<" in page
+    assert 'aria-label="epoch 3\ngap: 7.5"' in page
+
+
 @pytest.mark.slow
 def test_the_page_of_a_thousand_tensors_stays_small(check):
     net = "net = nn.Sequential(nn.Linear(10, 4), *(nn.LayerNorm(4) for _ in range(499)))"

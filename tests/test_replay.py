@@ -119,6 +119,15 @@ REPEATS = {
         ),
         ("on-one-device", "log", 11),
     ),
+    "a pass over the data first, and one buffer for each pass's input": (
+        dict(
+            before="held = sum(x for x, y in loader)",
+            loss=LATE["loss"].replace("model(x) * (x[:, :1]", "model(held.copy_(x)) * (held[:, :1]"),
+            backward="loss.backward()",
+            step="if step % 4 == 0:\n    optimizer.step()\n    optimizer.zero_grad()",
+        ),
+        ("on-one-device", "log", 11),
+    ),
     "no loader and no wrapper": (
         dict(
             loader="",
@@ -168,6 +177,11 @@ def test_a_step_that_depends_on_more_than_the_snapshot_holds_blames_no_hardware(
     loss = f"history.append(0)\n{SOUND_LOSS} * len(history) / (rank == 0 or len(history) != 42)"
     report = replay(watch(before="history = []", loss=loss).folder)
     assert (report.verdict, "something that a snapshot does not hold" in report.reason) == ("inconclusive", True)
+
+
+def test_a_glitch_under_a_loss_scaler_points_at_the_hardware_too(replay):
+    parts = {**REPEATS["a float16 overflow under a loss scaler"][0], "loss": f"{SOUND_LOSS} / (not ({GLITCH}))"}
+    assert replay(watch(**parts).folder).figures["repeats"] == "no"
 
 
 def test_a_mended_script_is_not_taken_for_a_bad_machine(replay):
@@ -242,6 +256,9 @@ DAMAGE = {
     "missing, cut off or changed": lambda folder: os.truncate(folder / "rank-1/state.pt", 100),
     "cut off, or is not a snapshot's": lambda folder: os.truncate(folder / "rank-0/manifest.json", 100),
     "needs a newer samestep": lambda folder: (folder / "rank-0/manifest.json").write_text('{"samestep_snapshot": 2}'),
+    "is not a snapshot's": lambda folder: (path := folder / "rank-0/manifest.json").write_text(
+        path.read_text().replace('"world_size": 2', '"world_size": 0')
+    ),
     "is no snapshot": lambda folder: [shutil.rmtree(part) for part in folder.iterdir()],
     "No such file": shutil.rmtree,
 }

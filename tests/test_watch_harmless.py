@@ -62,6 +62,37 @@ def test_a_nan_that_gets_through_is_an_error_though_earlier_ones_were_skipped():
     assert (finding.cause, finding.severity, finding.step) == ("non-finite", "error", 13)
 
 
+def test_a_scaler_s_overflow_is_no_fault_in_a_second_optimizer_either():
+    report = watch(
+        2,
+        STOP,
+        optimizer="optimizer, second = (torch.optim.SGD(net[i].parameters(), 0.1) for i in (0, 2))",
+        before='scaler = torch.amp.GradScaler("cpu", init_scale=2.0**127, backoff_factor=2.0**-30)\n'
+        "net[2].bias.register_hook(lambda g: g * 99)",
+        loss="loss = F.cross_entropy(model(x), y) / 2",
+        backward="net.zero_grad()\nscaler.scale(loss).backward()",
+        step="scaler.step(optimizer)\nscaler.step(second)\nscaler.update()",
+        after="assert scaler.get_scale() < 2.0**127",
+    )
+    assert (report.verdict, report.findings, report.folder) == ("same", (), "")
+
+
+def test_neither_earlier_batches_nor_finished_models_are_held():
+    before = """
+        import gc, weakref
+        batches = [weakref.ref(x) for _ in range(10) for x, y in loader]
+    """
+    after = """
+        batches += [weakref.ref(x) for _ in range(10) for x, y in loader]
+        finished = weakref.ref(net)
+        del net, model, optimizer, loss
+        gc.collect()
+        assert finished() is None and sum(batch() is not None for batch in batches) <= 4
+    """
+    wrap = "net.register_buffer('level', torch.ones(()))\nmodel = DDP(net)"
+    assert watch(2, wrap=wrap, before=before, after=after).verdict == "same"
+
+
 # As on a GPU: the host goes on past the collective, and a scan that is queued behind it is ready only when it is.
 STREAM = """
     from samestep.watching.torch import hooks

@@ -98,7 +98,7 @@ def _read_part(folder: Path) -> Part:
         if (version := fields.pop("samestep_snapshot")) != FORMAT_VERSION:
             raise UsageError(f"{folder.parent} has snapshot format {version}, which needs a newer samestep")
         part = Part(**fields)
-        if part.folder_in(folder.parent) != folder or STEP_FILE not in part.files:
+        if part.folder_in(folder.parent) != folder or STEP_FILE not in part.files or part.rank >= part.world_size:
             raise ValueError("it is another rank's")
     except OSError as error:
         raise UsageError(f"cannot read {folder / MANIFEST}: {error.strerror}") from None

@@ -139,6 +139,11 @@ def when_it_does_not_repeat(evidence: Evidence, snapshot: Snapshot, same_precisi
     notes = ["the weights, the batch, the generators, the kind of device and the precision were the run's"]
     if first.cause != NON_FINITE:
         notes.append("this step came after the fault, so a line that runs only now and then would not show in it")
+    elif not any(math.isfinite(float(loss)) for part in snapshot.parts for loss in part.losses):
+        notes.append(
+            "no rank had a finite loss to hold the replay against, "
+            "so a value that a snapshot does not hold, such as an object's own counter, could also be the cause"
+        )
     help_ = "test the machine that ran it: `samestep doctor`"
     message = f"{lead}, which points at the hardware"
     return Answer("no", (Finding(first.cause, message, "warning", first.step, notes=tuple(notes), help=help_),))
@@ -173,13 +178,20 @@ def _other_step(evidence: Evidence, snapshot: Snapshot) -> str:
 
 def _other_losses(evidence: Evidence, snapshot: Snapshot) -> str:
     """A rank that was sound in the run must get its loss again, or something else went into the step."""
-    if snapshot.first.cause != NON_FINITE or snapshot.first.loss_scaled:
+    if snapshot.first.cause != NON_FINITE:
         return ""
     for part, rank in zip(snapshot.parts, evidence.ranks):
         for then, now in zip(map(float, part.losses), origins.losses(rank, part.first_step)):
-            if math.isfinite(then) and not math.isclose(then, now, rel_tol=LOSS_TOLERANCE):
+            if math.isfinite(then) and not _is_same_loss(then, now, part.loss_scaled):
                 return (
                     f"rank {part.rank}'s loss was {then:.6g} and is now {now:.6g}, "
                     "so the step depends on something that a snapshot does not hold"
                 )
     return ""
+
+
+def _is_same_loss(then: float, now: float, loss_scaled: bool) -> bool:
+    """The run's loss was multiplied by its scale, which is a power of two."""
+    if loss_scaled and now and 0 < then / now < math.inf:
+        then /= 2 ** round(math.log2(then / now))
+    return math.isclose(then, now, rel_tol=LOSS_TOLERANCE)

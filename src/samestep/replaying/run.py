@@ -32,6 +32,10 @@ STRANGERS = (
     "{} was not written by you on this machine, or has been changed. A replay would run `{}` and load the "
     "snapshot's pickles, which can run any code. If you trust it, add --trust"
 )
+LACKS_SHARDS = (
+    "{} lacks some ranks' shards of the weights. If other machines have parts of it, copy them into it. "
+    "A rank whose own shards and loss were finite keeps none"
+)
 
 
 def replay(
@@ -50,8 +54,8 @@ def replay(
     snapshot = Snapshot.open(Path(folder))
     if not (trust or snapshot.is_own):
         raise UsageError(STRANGERS.format(folder, shlex.join(snapshot.first.command).encode("unicode_escape").decode()))
-    if snapshot.first.sharded and not snapshot.has_every_rank:
-        raise UsageError(f"{folder} lacks some ranks' shards of the weights. Copy each machine's part into it")
+    if snapshot.first.sharded and not snapshot.has_every_shard:
+        raise UsageError(LACKS_SHARDS.format(folder))
     here = Path.cwd()
     os.chdir(here if command else snapshot.working_folder())
     try:

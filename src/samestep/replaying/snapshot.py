@@ -44,6 +44,10 @@ class Snapshot:
     def has_every_rank(self) -> bool:
         return [part.rank for part in self.parts] == list(range(self.first.world_size))
 
+    @property
+    def has_every_shard(self) -> bool:
+        return self.has_every_rank and all(STATE_FILE in part.files for part in self.parts)
+
     def working_folder(self) -> Path:
         """This one if the recorded one is not there, or if the script is here too, as in a copy of the project."""
         recorded = Path(self.first.working_folder)

@@ -95,6 +95,8 @@ def _dropped_it(rank: Process, step: int) -> bool:
     """Of a rank whose update is finite: whether the NaN had been in its gradient, or a later pass took its place."""
     parts = [part for update in rank.of(Update, step) for part in update.parts]
     last = rank.last(Backward, step)
+    if parts and not any(parts):  # nothing was seen of its gradient before the script could clean it
+        return True
     return not all(map(gradients.is_finite, parts)) or (last is not None and math.isfinite(last.loss or 0))
 
 

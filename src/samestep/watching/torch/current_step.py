@@ -1,7 +1,7 @@
 """Holds what went into the step that is under way. Only the generators and small buffers are copied."""
 
 import weakref
-from collections import deque
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from samestep.watching.torch.names import BufferPlace
 MAX_PASSES = 256  # in one step, which bounds the memory of a job that never steps
 MAX_ARGUMENT_BYTES = 64 << 20  # of the earlier passes of a step. They are on the GPU, where the script would free them
 MAX_BUFFER_BYTES = 16 << 20
+READ_AHEAD = 3  # batches that a script may have fetched beyond its step's own
+FIRST_PASSES = 16  # that a step is taken to have, until one has ended
 
 
 class Fetched(NamedTuple):
@@ -30,6 +32,14 @@ class Entry:
     model: str
     tensors: dict[str, torch.Tensor]
     generators: dict[str, Any]
+    versions: dict[str, int]
+
+    def as_saved(self) -> dict[str, Any]:
+        """Without tensors that have been written to since, as a buffer that every pass is copied into."""
+        intact = {
+            path: tensor for path, tensor in self.tensors.items() if compat.version(tensor) == self.versions[path]
+        }
+        return {"model": self.model, "tensors": intact, "generators": self.generators}
 
 
 @dataclass
@@ -42,8 +52,9 @@ class Inputs:
 class CurrentStep:
     def __init__(self, guarded: Callable[..., Any]) -> None:
         self.inputs = Inputs()
-        # By dataset, as many as the first step fetched: a replay's first step fetches as many, and as far ahead.
-        self.batches: dict[str, deque[Fetched | None]] = {}
+        self.batches: dict[str, deque[Fetched | None]] = {}  # the latest of each dataset
+        self._num_fetched_at_first: Counter[str] = Counter()
+        self._num_passes = FIRST_PASSES  # of the last step
         self._guarded = guarded
         self._indices: weakref.WeakKeyDictionary[Any, tuple[str, deque[Any]]] = weakref.WeakKeyDictionary()
         self._is_first = True
@@ -89,11 +100,23 @@ class CurrentStep:
         key, pending = self._pending(iterator)
         indices = pending.popleft() if pending else None
         if self._is_first:
-            earlier = self.batches.get(key, ())
-            self.batches[key] = deque(earlier, maxlen=min(len(earlier) + 1, MAX_PASSES))
-        if key in self.batches:
+            self._num_fetched_at_first[key] += 1
+        if key in self._num_fetched_at_first:
             known = indices if compat.keeps_order(iterator) else None
-            self.batches[key].append(None if batch is None else Fetched(batch, known))
+            self.batches.setdefault(key, deque()).append(None if batch is None else Fetched(batch, known))
+            self._trim(key)
+
+    def _trim(self, key: str) -> None:
+        wanted = max(self._num_passes, len(self.inputs.losses)) + READ_AHEAD
+        while len(self.batches[key]) > min(wanted, self._num_fetched_at_first[key]):
+            self.batches[key].popleft()
+
+    def batches_as_saved(self) -> dict[str, list[Any]]:
+        """A replay fetches as many as the first step did, and as far ahead. Its last ones are to be these."""
+        return {
+            key: [None] * (self._num_fetched_at_first[key] - len(own)) + [entry and tuple(entry) for entry in own]
+            for key, own in self.batches.items()
+        }
 
     def _compile(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         self._disarm()
@@ -116,7 +139,8 @@ class CurrentStep:
         ):
             inputs.entries[-1].tensors = {}
         tensors = step_state.argument_tensors(arguments)
-        inputs.entries.append(Entry(step_state.model_class(model), tensors, step_state.generators()))
+        versions = {path: compat.version(tensor) for path, tensor in tensors.items()}
+        inputs.entries.append(Entry(step_state.model_class(model), tensors, step_state.generators(), versions))
 
     def backward_begins(self, loss: torch.Tensor) -> None:
         self._disarm()
@@ -144,9 +168,14 @@ class CurrentStep:
         del self.inputs.entries[len(self.inputs.losses) :]
 
     def next_step(self, buffer_places: Iterable[BufferPlace] = ()) -> None:
+        self._num_passes = len(self.inputs.losses) or self._num_passes  # a second optimizer may have no pass
         self.inputs = Inputs()
-        self._is_first = False
-        self._buffer_places.update(dict.fromkeys(buffer_places))
+        if self._is_first:
+            self._is_first = False
+            for key in self.batches:
+                self._trim(key)
+        if new := list(buffer_places):
+            self._buffer_places = {place: None for place in [*self._buffer_places, *new] if place.module() is not None}
 
 
 def _small_buffers(places: Iterable[BufferPlace]) -> Iterable[tuple[BufferPlace, torch.Tensor]]:

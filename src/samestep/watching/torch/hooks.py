@@ -8,6 +8,7 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -67,6 +68,7 @@ class Hooks(Listener):
                 Patch("torch.autograd", "backward", self._backward),
                 Patch("torch.nn.parallel", "DistributedDataParallel.forward", self._forward),
                 Patch(compat.SCALER, "GradScaler.scale", self._scale),
+                Patch(compat.SCALER, "GradScaler.step", self._scaled_step),
                 Patch("torch.distributed", "init_process_group", self._join),
                 Patch("torch.distributed", "destroy_process_group", self._leave),
                 Patch("multiprocessing.process", "BaseProcess.run", self._child),
@@ -190,9 +192,17 @@ class Hooks(Listener):
 
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
-        if scaler.is_enabled() and not self._measure.loss_scale:
-            self._measure.loss_scale = self._guarded(lambda: scan([compat.loss_scale_tensor(scaler)]))
+        self._note_scale(scaler)
         return scaled
+
+    def _scaled_step(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:
+        """A second optimizer's update is a step of its own, with gradients from the same scaled loss."""
+        self._note_scale(scaler)
+        return original(scaler, *args, **kwargs)
+
+    def _note_scale(self, scaler: Any) -> None:
+        if scaler.is_enabled() and not self._measure.loss_scale and compat.loss_scale_tensor(scaler) is not None:
+            self._measure.loss_scale = self._guarded(lambda: scan([compat.loss_scale_tensor(scaler)]))
 
     def created(self, engine: Engine) -> None:
         self._guarded(self._optimizers.created, engine)
@@ -219,7 +229,9 @@ class Hooks(Listener):
     def _meet(self, engine: Engine, link: Link) -> Standing:
         before = self._calls_before_backward
         is_reduced = link.world_size == 1 or (before is not None and self._traffic.num_calls > before)
-        return self._optimizers.meet(engine, self._measure.step, is_reduced, link.all_arrive)
+        return self._optimizers.meet(
+            engine, self._measure.step, is_reduced, partial(link.all_arrive, is_likely=is_reduced)
+        )
 
     def update_ends(self, engine: Engine) -> None:
         self._guarded(self._after_update, engine)

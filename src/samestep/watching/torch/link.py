@@ -43,6 +43,7 @@ MAX_QUEUED = 4096  # measures; later ones are dropped, so that the step never wa
 MAX_FRAMES = 40  # the innermost of a stack
 _GENERATIONS = itertools.count()  # a script may join one process group after another
 MEETING_SECONDS = 3  # that the job waits, once, to learn of the other ranks
+LIKELY_SECONDS = 20  # and for a rank that is expected. With GPUs, one host may be far ahead of another
 READING_SECONDS = 0.1  # that a beat waits for the device
 
 
@@ -92,11 +93,11 @@ class Link:
         with suppress(queue.Full):
             self._measures.put_nowait(measure)
 
-    def all_arrive(self, place: str) -> bool:
+    def all_arrive(self, place: str, is_likely: bool) -> bool:
         """Where the ranks cannot be asked, they are taken to do alike."""
         if self.world_size == 1 or not self._connected.wait(MEETING_SECONDS):
             return True
-        return self._post.all_arrive(place, MEETING_SECONDS)
+        return self._post.all_arrive(place, LIKELY_SECONDS if is_likely else MEETING_SECONDS)
 
     def run_name(self) -> str:
         """The same on all ranks."""

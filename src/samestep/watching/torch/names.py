@@ -20,11 +20,12 @@ from samestep.recording import names
 class BufferPlace(NamedTuple):
     """A script may replace a buffer, so it is looked up each time."""
 
-    module: nn.Module
+    module: weakref.ref[nn.Module]  # a sweep's finished models must be freed
     key: str
 
     def buffer(self) -> torch.Tensor | None:
-        return compat.own_buffers(self.module).get(self.key)
+        module = self.module()
+        return None if module is None else compat.own_buffers(module).get(self.key)
 
 
 @dataclass
@@ -68,7 +69,7 @@ def _describe(parameters: list[torch.Tensor]) -> Tensors:
             # Each rank rightly keeps BatchNorm figures of its own, and a cache is not saved with the model.
             if not compat.is_batch_norm(module):
                 for key in compat.persistent_buffers(module):
-                    found.buffer_places[names.join(model, path, key)] = BufferPlace(module, key)
+                    found.buffer_places[names.join(model, path, key)] = BufferPlace(weakref.ref(module), key)
     for index, parameter in enumerate(parameters):
         name = named[id(parameter)][0] if id(parameter) in named else names.join(names.LOOSE, f"parameter {index}")
         if compat.first_row(parameter) is None:

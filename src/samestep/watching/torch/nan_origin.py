@@ -27,7 +27,9 @@ def find_nan_origin(loss: torch.Tensor, name_of: Callable[[torch.Tensor], str]) 
     )
     first, maker = next(spoilt, (loss, loss.grad_fn))
     if maker is None:
-        return NanOrigin("the weights", name_of(first)) if first.requires_grad else NanOrigin("the data or a buffer", "")
+        return (
+            NanOrigin("the weights", name_of(first)) if first.requires_grad else NanOrigin("the data or a buffer", "")
+        )
     for node in sorted(_upstream(maker), key=compat.node_number, reverse=True):
         leaves = [leaf.variable for leaf, _ in node.next_functions if hasattr(leaf, "variable")]
         if leaves:

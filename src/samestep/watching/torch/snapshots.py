@@ -48,9 +48,10 @@ class Snapshots:
         self._settings = settings
         self._sites = sites
         self._current = current
-        self._overflows: deque[tuple[Update, Inputs, dict[str, Any]]] = deque(maxlen=MAX_OVERFLOWS)
+        self._overflows: deque[tuple[dict[str, Any], Inputs, dict[str, Any]]] = deque(maxlen=MAX_OVERFLOWS)
         self._poisoned_at: int | None = None  # the step in which a buffer stopped being finite
         self._has_non_finite = False
+        self._has_loss_only = False  # a step whose loss was not finite, though its gradient was
 
     def before_update(self, update: Update, link: Link, sent_nan: bool) -> bool:
         """Says whether this is the step at which a NaN or Inf began. On a GPU it waits for the backward pass."""
@@ -64,16 +65,22 @@ class Snapshots:
         if _are_finite([*gradients, *inputs.losses, *buffers]):
             return False
         if self._is_fault(update, gradients, sent_nan):
-            self._has_non_finite = True
-            if self._poisoned_at != update.step - 1:  # or it began there
-                self._write(update, NON_FINITE, link)
+            self._keep_fault(update, link, in_gradient=not _are_finite(gradients))
             return True
         if self._poisoned_at is None and _poisons_a_buffer(inputs):
             self._poisoned_at = update.step
             self._write(update, NON_FINITE, link)
         elif update.loss_scaled:
-            self._overflows.append((update, inputs, self._batches()))
+            figures = {name: value for name, value in update._asdict().items() if name != "engine"}  # it may be freed
+            self._overflows.append((figures, inputs, self._current.batches_as_saved()))
         return False
+
+    def _keep_fault(self, update: Update, link: Link, in_gradient: bool) -> None:
+        is_new = in_gradient or not self._has_loss_only
+        self._has_non_finite = in_gradient
+        self._has_loss_only |= not in_gradient
+        if is_new and self._poisoned_at != update.step - 1:  # or it began there
+            self._write(update, NON_FINITE, link)
 
     def _is_fault(self, update: Update, gradients: list[torch.Tensor], sent_nan: bool) -> bool:
         """Not where a loss scaler overflows, or where the script has dropped the NaN."""
@@ -85,18 +92,17 @@ class Snapshots:
     def _follow(self, step: int, cause: str, update: Update, link: Link) -> None:
         if cause != NON_FINITE and step == update.step:
             self._write(update, cause, link)
-        for skipped, inputs, batches in self._overflows:
+        for figures, inputs, batches in self._overflows:
+            skipped = update._replace(**figures)
             if cause == NON_FINITE and skipped.step == step:  # the weights have moved on, but another rank has them
                 self._save(skipped, cause, link, inputs, lambda: {STEP_FILE: _step(inputs, batches, {})})  # noqa: B023
-
-    def _batches(self) -> dict[str, Any]:
-        return {key: [entry and tuple(entry) for entry in own] for key, own in self._current.batches.items()}
 
     def _write(self, update: Update, cause: str, link: Link) -> None:
         inputs = self._current.inputs
 
         def contents() -> dict[str, Any]:
-            return {STEP_FILE: _step(inputs, self._batches(), self._variables()), STATE_FILE: _state(update, inputs)}
+            step = _step(inputs, self._current.batches_as_saved(), self._variables())
+            return {STEP_FILE: step, STATE_FILE: _state(update, inputs)}
 
         self._save(update, cause, link, inputs, contents)
 
@@ -191,7 +197,7 @@ def _step(inputs: Inputs, batches: dict[str, Any], variables: dict[str, Any]) ->
         """To save a slice would save all the data that it was cut from."""
         return tensor.detach().to("cpu", copy=True)
 
-    entries = [vars(entry) for entry in inputs.entries]
+    entries = [entry.as_saved() for entry in inputs.entries]
     return map_batch(without_the_rest, {"entries": entries, "batches": batches, "variables": variables})
 
 
