@@ -30,7 +30,12 @@ def pytest_addoption(parser):
     )
 
 
+@pytest.hookimpl(tryfirst=True)  # before `-m` chooses
 def pytest_collection_modifyitems(config, items):
+    longest = Path(__file__).with_name("longest.txt").read_text().splitlines()
+    for item in items:
+        if item.name in longest:
+            item.add_marker(pytest.mark.slow)
     items[:] = [item for item in items if not any(text in item.name for text in config.getoption("without"))]
 
 

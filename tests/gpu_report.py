@@ -33,7 +33,7 @@ def parts(num_gpus):
         "--without=the_doctor",
         *(["-n", str(workers)] if workers > 1 else []),
     ]
-    yield "check, Towers, watch and replay", 390, ["-m", "pytest", *options, "-m", "gpu", ROOT / "tests" / "test_gpu.py"]
+    yield "the tests", 390, ["-m", "pytest", *options, "-m", "gpu", ROOT / "tests" / "test_gpu.py"]
     if num_gpus and find_spec("transformers"):
         launch = ["-m", "torch.distributed.run", *LOOPBACK, f"--nproc-per-node={num_gpus}"]
         yield "the cost of watch", 80, [*launch, ROOT / "benchmarks" / "watch_cost.py", "--rounds=6", "--steps=8"]

@@ -1,9 +1,10 @@
 """Which steps are checked: the first ones, and then as many as the time budget allows."""
 
+from samestep.watching.post import BEAT_SECONDS_PER_RANK
+
 ALWAYS_CHECKED = 20  # most faults of a script show in its first steps
 BUDGET = 0.01  # of the time that the steps take
 MAX_INTERVAL = 256  # whatever a check costs, a drift is seen within this many steps
-SECONDS_PER_RANK = 0.008  # between checks, since rank 0 has to judge each rank's
 MAX_GROWTH = 1.25  # of an estimated time, since one slow step says little about the next
 
 
@@ -25,7 +26,8 @@ class Cadence:
         if was_checked:
             self._cost = min(self._spent, MAX_GROWTH * self._cost)
             self._interval = 1
-            wanted_seconds = max(self._cost / BUDGET, SECONDS_PER_RANK * (self.world_size - 1))
+            # Rank 0 has to judge each rank's check, so a large job has one in a beat.
+            wanted_seconds = max(self._cost / BUDGET, BEAT_SECONDS_PER_RANK * (self.world_size - 1))
             while wanted_seconds > self._seconds * self._interval and self._interval < MAX_INTERVAL:
                 self._interval *= 2
         self._spent = 0.0

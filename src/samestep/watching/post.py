@@ -12,7 +12,7 @@ from samestep.watching import messages
 from samestep.watching.messages import Orders, Status
 
 MIN_BEAT_SECONDS = 0.5  # between rounds of talk: rare enough to cost the job nothing
-BEAT_SECONDS_PER_RANK = 0.008  # so that rank 0's work stays a small share of a beat, however many ranks there are
+BEAT_SECONDS_PER_RANK = 0.01  # so that rank 0's work stays a small share of a beat, however many ranks there are
 MAX_UNREAD = 64  # messages that a rank leaves in the store before it waits for rank 0
 VOTE_POLL_SECONDS = 0.005
 NUM_NAMES = 1000  # for runs that begin in the same second
