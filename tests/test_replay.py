@@ -78,6 +78,13 @@ def test_a_late_nan_is_traced_to_its_op_line_and_sample(replay):
     assert "From the first bad op to the loss" in as_html(report)
 
 
+def test_a_label_that_is_nan_is_named_though_the_loss_reduces_over_it(replay):
+    data = LATE["data"].replace("X[667, 0] = -200", "Y = Y.float()\nY[667] = float('nan')")
+    (finding,) = replay(watch(data=data, loss="loss = nn.MSELoss()(model(x)[:, 0], y)").folder).errors
+    assert finding.subjects == ("mse_loss",)
+    assert "the samples: dataset index 667, in row 5 of rank 1's batch" in finding.notes
+
+
 REPEATS = {
     "an empty shard": (
         dict(

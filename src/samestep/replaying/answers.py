@@ -97,7 +97,7 @@ def _path(evidence: Evidence, origin: Origin) -> tuple[dict[str, Any], ...]:
     path: list[dict[str, Any]] = [
         {
             "op": op.name,
-            "module": plain(op.module),
+            "module": plain(op.module).removesuffix(":"),
             "file": op.site.file if op.site else "",
             "line": op.site.line if op.site else 0,
             "backward": op.backward,

@@ -119,7 +119,7 @@ def at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Fi
         holder = op.name if " " in op.name else f"the result of {op.name}"  # "the data" is no op
         message = f"the first NaN or Inf is in {holder}{layer}, {where}"
     else:
-        layer = f" in {op.module}" if op.module else ""
+        layer = f" in {op.module.removesuffix(':')}" if op.module else ""
         message = f"{op.name}{layer} makes the first {'NaN' if op.output.num_nan else 'Inf'}, {where}"
     inputs = ["its inputs: " + "; ".join(map(_describe, op.operands))] if op.operands else []
     return replace(

@@ -22,23 +22,23 @@ class Spoilt:
     def add_data(self, tensors: list[torch.Tensor]) -> None:
         self._by_sample.update(map(compat.storage_key, tensors))
 
-    def _leads_with_samples(self, operand: torch.Tensor, num_rows: int) -> bool:
+    def _leads_with_samples(self, operand: torch.Tensor) -> bool:
         """Not once it is transposed."""
-        is_plain = operand.dim() and operand.layout == torch.strided and not operand.is_nested
-        if not is_plain or len(operand) != num_rows or compat.storage_key(operand) not in self._by_sample:
+        if not _has_rows(operand) or compat.storage_key(operand) not in self._by_sample:
             return False
-        return num_rows == 1 or operand.stride(0) == max(operand.stride())
+        return len(operand) == 1 or operand.stride(0) == max(operand.stride())
 
     def op_ended(self, number: int, operands: list[torch.Tensor], output: torch.Tensor, is_finite: bool) -> None:
         session = self._session
         with compat.unobserved():
-            values = compat.local(output)
-            if not values.dim() or values.layout != torch.strided or values.is_nested:
-                return
-            if not any(self._leads_with_samples(compat.local(operand), len(values)) for operand in operands):
-                return
-            self.add_data([values])
-            if is_finite:
+            result = compat.local(output)
+            by_sample = list(filter(self._leads_with_samples, map(compat.local, operands)))
+            if _has_rows(result) and any(len(operand) == len(result) for operand in by_sample):
+                self.add_data([result])
+                by_sample = [result]
+            # Where the op reduces over the samples, as a loss does, an operand may still show which it was.
+            values = None if is_finite else next((each for each in by_sample if not each.isfinite().all()), None)
+            if values is None:
                 return
             bad = values.isnan() if values.isnan().any() else ~values.isfinite()
             rows = bad.reshape(len(values), -1).any(1).nonzero()[:MAX_ROWS, 0].tolist()
@@ -52,3 +52,7 @@ class Spoilt:
                     is_finite = compat.local(tensor).isfinite().all().item()
                 if not is_finite and (number := producer(tensor)):
                     self._session.state(BUFFER, json.dumps({"op": number, "name": name}))
+
+
+def _has_rows(tensor: torch.Tensor) -> bool:
+    return tensor.dim() > 0 and tensor.layout == torch.strided and not tensor.is_nested
