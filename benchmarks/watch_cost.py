@@ -18,6 +18,8 @@ from typing import Any
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--rounds", type=int, default=100)
 parser.add_argument("--steps", type=int, default=16, help="in each round")
+parser.add_argument("--batch-size", type=int, help="of each rank (default: 16 on a GPU, and 4 on the CPU)")
+parser.add_argument("--no-snapshot", action="store_true")
 args = parser.parse_args()
 
 
@@ -33,7 +35,7 @@ def trainer(watched: bool, folder: str) -> Callable[[str, int], float]:
     if gpu:
         torch.cuda.set_device(device)
     if watched:
-        samestep.watch(every=1 if gpu else None, log=os.devnull)
+        samestep.watch(every=1 if gpu else None, log=os.devnull, **({"snapshot_gb": 0} if args.no_snapshot else {}))
     rank, size = int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
     dist.init_process_group(
         "nccl" if gpu else "gloo", store=dist.FileStore(f"{folder}/{watched}"), rank=rank, world_size=size
@@ -43,7 +45,8 @@ def trainer(watched: bool, folder: str) -> Callable[[str, int], float]:
     config = GPT2Config(**({} if gpu else small))
     model = torch.nn.parallel.DistributedDataParallel(GPT2LMHeadModel(config).to(device))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-5, fused=True)
-    ids = torch.randint(config.vocab_size, (16, 1024) if gpu else (4, 64), device=device)
+    batch_size, length = (16, 1024) if gpu else (4, 64)
+    ids = torch.randint(config.vocab_size, (args.batch_size or batch_size, length), device=device)
 
     def run(variant: str, count: int) -> float:
         if variant == "kernel":
