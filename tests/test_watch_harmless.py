@@ -77,6 +77,23 @@ def test_a_scaler_s_overflow_is_no_fault_in_a_second_optimizer_either():
     assert (report.verdict, report.findings, report.folder) == ("same", (), "")
 
 
+def test_a_rank_that_dies_is_not_taken_for_an_error_of_ours(cli):
+    backward = f"""
+        if {AT_STEP_5}:
+            os._exit(0)
+        try:
+            loss.backward()
+        except RuntimeError:
+            os.write(2, b"the job saw it")
+            os._exit(0)
+    """
+    Path("train.py").write_text(
+        script(**{**COUNTED, "start": 'seen = []\ndist.init_process_group("gloo")'}, backward=backward)
+    )
+    printed = cli("watch", *TORCHRUN, "train.py").stderr
+    assert "the job saw it" in printed and "error of its own" not in printed
+
+
 def test_neither_earlier_batches_nor_finished_models_are_held():
     before = """
         import gc, weakref

@@ -115,7 +115,10 @@ class Traffic:
         version = compat.version(tensor)
 
         def verify(work: Any) -> None:
-            self._wait(work)
+            try:
+                self._wait(work)
+            except RuntimeError:  # the job's own failure, such as a rank that died. Its own wait raises it too
+                return
             untouched = compat.version(tensor) == version  # or a hook has used it since
             if untouched and len(measure.reductions) < MAX_VERIFIED:
                 after = scan([tensor])
