@@ -195,7 +195,9 @@ def test_the_job_keeps_its_bits_output_and_exit_code(cli):
     done = cli(
         "watch", "--json", "report.json", "--html", "report.html", "--tensorboard", "board", *TORCHRUN, "train.py"
     )
-    assert (done.returncode, done.stdout) == (0, plain.stdout), done.stderr
+    # Some versions of gloo greet from every rank, in any order.
+    assert (done.returncode, len(done.stdout)) == (0, len(plain.stdout)), done.stderr
+    assert done.stdout.partition("bits")[2] == plain.stdout.partition("bits")[2] != ""
     assert done.stderr.endswith("samestep: same: 18 steps compared, no error found\n")
     rows = [json.loads(line) for line in Path("samestep-watch.jsonl").read_text().splitlines()]
     assert len(rows) == 36 and set(rows[0]) == {"step", "rank", "loss", "grad_norm", "local_grad_norm", "lr", "seconds"}

@@ -3,6 +3,7 @@
 import math
 import os
 import statistics
+import time
 from collections import OrderedDict, deque
 from collections.abc import Collection
 from dataclasses import replace
@@ -44,6 +45,8 @@ class Judge:
         self._incomplete: OrderedDict[int, dict[int, StepSummary]] = OrderedDict()
         self._window: deque[list[StepSummary]] = deque(maxlen=WINDOW)
         self._latest: dict[int, Status] = {}
+        self._held: dict[int, tuple[float, float]] = {}  # from when until when each rank surely had its position
+        self._decided_at = time.monotonic()
         self._orders = Orders()
         self._snapshots = SnapshotPlan(beat_seconds(world_size))
         self._judged_standstill: tuple[Occasion, bool] | None = None  # since a rank last moved
@@ -65,6 +68,8 @@ class Judge:
         else:
             self._judged_standstill = None
         self._latest[rank] = status
+        # The message was written at some time since the last round.
+        self._held[rank] = time.monotonic() - status.quiet_seconds, math.inf if status.leaving else self._decided_at
         if status.saved and self._snapshots.receive(status.saved):
             self._journal.announce_snapshot(status.saved)
         if self._answers is not None and status.answer and status.answer.number == self._request.number:
@@ -100,6 +105,7 @@ class Judge:
             self._judge_window()
 
     def decide(self) -> Orders:
+        self._decided_at = time.monotonic()
         statuses = list(self._latest.values())
         leaving = len(statuses) == self._world_size and all(status.leaving for status in statuses)
         if self._answers is not None and len(self._answers) == self._world_size:
@@ -163,7 +169,7 @@ class Judge:
         positions = [
             status.position for status in statuses if status.position and not (status.broken or status.writing)
         ]
-        if len(positions) < self._world_size:
+        if len(positions) < self._world_size or not self._stood_still_together():
             return
         quiet_seconds = [status.quiet_seconds for status in statuses]
         usual = max((check[0].facts.seconds for check in self._window if check[0].step > 1), default=STALL_SECONDS)
@@ -178,6 +184,10 @@ class Judge:
         found = self._ask_rules(occasion, evidence)
         stacks = tuple(_stack_note(rank, position) for rank, position in enumerate(positions[:MAX_STACKS]))
         self._report([replace(finding, notes=finding.notes + stacks) for finding in found])
+
+    def _stood_still_together(self) -> bool:
+        """Otherwise a rank may have moved on since it told us where it was."""
+        return max(since for since, _ in self._held.values()) <= min(until for _, until in self._held.values())
 
     def _user_frames(self, position: Position) -> Position:
         files = [self._sites.user_file(frame.file) for frame in position.stack]
