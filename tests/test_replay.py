@@ -209,7 +209,8 @@ DRIFTS = {
 
 @pytest.mark.parametrize("repeats", DRIFTS)
 def test_after_a_drift_all_ranks_keep_one_later_step(repeats, replay):
-    watched = watch(loss=SOUND_LOSS, step="optimizer.step()\ntime.sleep(0.03)", **DRIFTS[repeats])
+    slow_until_kept = "time.sleep(0.1 * ('samestep-snapshot' not in str(os.listdir())))"
+    watched = watch(loss=SOUND_LOSS, step=f"optimizer.step()\n{slow_until_kept}", **DRIFTS[repeats])
     report = replay(watched.folder)
     assert (report.figures["repeats"], report.findings[0].cause) == (repeats, "state-not-synced")
     assert report.findings[0].step > watched.findings[0].step

@@ -11,6 +11,7 @@ from samestep.watching.messages import Saved, SnapshotOrder, Status
 LEAD_BEATS = 4  # that an order has to reach every rank
 PATIENCE_SECONDS = 10  # and that a job which is to be stopped has to get there, besides a few steps
 PATIENCE_STEPS = 4
+MAX_ORDERS = 3  # for one fault. Each gives the ranks more time than the last
 OF_A_HANG = ("collective-mismatch", "transport-hang", "idle-rank")  # no step follows these
 
 
@@ -20,6 +21,7 @@ class SnapshotPlan:
         self.saved: dict[tuple[int, str], Saved] = {}  # by step and cause, one that was written if any was
         self._beat_seconds = beat_seconds
         self._ordered: set[bool] = set()  # whether for a NaN
+        self._num_orders = 0
         self._deadline = 0.0
 
     def receive(self, saved: Saved) -> bool:
@@ -46,10 +48,19 @@ class SnapshotPlan:
             if error.cause in OF_A_HANG or is_nan in self._ordered or True in self._ordered:
                 continue
             self._ordered.add(is_nan)
-            lead = 1 + math.ceil(LEAD_BEATS * self._beat_seconds / step_seconds)
-            step = error.step if is_nan else max(status.step for status in statuses) + lead
-            self.order = SnapshotOrder(step or 0, error.cause)
-            self._deadline = time.monotonic() + PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds
+            step = error.step if is_nan else self._step_ahead(statuses, step_seconds)
+            self._give(SnapshotOrder(step or 0, error.cause), step_seconds)
+        if self.order and self._num_orders < MAX_ORDERS and _was_missed(self.order, statuses):
+            self._give(SnapshotOrder(self._step_ahead(statuses, step_seconds), self.order.cause), step_seconds)
+
+    def _step_ahead(self, statuses: Collection[Status], step_seconds: float) -> int:
+        seconds = (self._num_orders + 1) * LEAD_BEATS * self._beat_seconds
+        return max(status.step for status in statuses) + 1 + math.ceil(seconds / step_seconds)
+
+    def _give(self, order: SnapshotOrder, step_seconds: float) -> None:
+        self.order = order
+        self._num_orders += 1
+        self._deadline = time.monotonic() + PATIENCE_SECONDS + PATIENCE_STEPS * step_seconds
 
     def is_under_way(self, statuses: Collection[Status]) -> bool:
         if any(status.writing for status in statuses):
@@ -57,4 +68,16 @@ class SnapshotPlan:
         order = self.order
         if order is None or time.monotonic() > self._deadline or any(status.leaving for status in statuses):
             return False
-        return not all(status.saved and status.saved.cause == order.cause for status in statuses)
+        return not all(_has_followed(order, status) for status in statuses)
+
+
+def _has_followed(order: SnapshotOrder, status: Status) -> bool:
+    """For a NaN, a rank may have chosen an earlier step by itself."""
+    saved = status.saved
+    return saved is not None and saved.cause == order.cause and (order.cause == NON_FINITE or saved.step == order.step)
+
+
+def _was_missed(order: SnapshotOrder, statuses: Collection[Status]) -> bool:
+    return order.cause != NON_FINITE and any(
+        status.step > order.step and not _has_followed(order, status) for status in statuses
+    )
