@@ -172,9 +172,8 @@ class Judge:
         if len(positions) < self._world_size or not self._stood_still_together():
             return
         quiet_seconds = [status.quiet_seconds for status in statuses]
-        usual = max((check[0].facts.seconds for check in self._window if check[0].step > 1), default=STALL_SECONDS)
         hung = min(quiet_seconds) > self._settings.hang_seconds
-        stuck = min(quiet_seconds) > max(STALL_SECONDS, STALL_STEPS * usual)
+        stuck = min(quiet_seconds) > max(STALL_SECONDS, STALL_STEPS * self._longest_step_seconds())
         occasion = Occasion.STANDSTILL if hung or stuck else Occasion.PAUSE
         if self._judged_standstill == (occasion, hung):
             return
@@ -184,6 +183,9 @@ class Judge:
         found = self._ask_rules(occasion, evidence)
         stacks = tuple(_stack_note(rank, position) for rank, position in enumerate(positions[:MAX_STACKS]))
         self._report([replace(finding, notes=finding.notes + stacks) for finding in found])
+
+    def _longest_step_seconds(self) -> float:
+        return max((check[0].facts.seconds for check in self._window if check[0].step > 1), default=STALL_SECONDS)
 
     def _stood_still_together(self) -> bool:
         """Otherwise a rank may have moved on since it told us where it was."""
