@@ -188,16 +188,16 @@ def test_a_failure_of_ours_does_not_harm_the_job():
 
 
 def test_the_job_keeps_its_bits_output_and_exit_code(cli):
+    # Some versions of gloo greet from every rank, in any order, so that goes to stderr.
+    start = 'stdout = os.dup(1)\nos.dup2(2, 1)\ndist.init_process_group("gloo")\nos.dup2(stdout, 1)'
     Path("train.py").write_text(
-        script(net=NORMALISED, after=f"{PRINT_BITS}\nsys.exit(3 * (rank == 0) * (len(sys.argv) > 1))")
+        script(start=start, net=NORMALISED, after=f"{PRINT_BITS}\nsys.exit(3 * (rank == 0) * (len(sys.argv) > 1))")
     )
     plain = subprocess.run([*TORCHRUN, "train.py"], capture_output=True, text=True)
     done = cli(
         "watch", "--json", "report.json", "--html", "report.html", "--tensorboard", "board", *TORCHRUN, "train.py"
     )
-    # Some versions of gloo greet from every rank, in any order.
-    assert (done.returncode, len(done.stdout)) == (0, len(plain.stdout)), done.stderr
-    assert done.stdout.partition("bits")[2] == plain.stdout.partition("bits")[2] != ""
+    assert (done.returncode, done.stdout) == (0, plain.stdout), done.stderr
     assert done.stderr.endswith("samestep: same: 18 steps compared, no error found\n")
     rows = [json.loads(line) for line in Path("samestep-watch.jsonl").read_text().splitlines()]
     assert len(rows) == 36 and set(rows[0]) == {"step", "rank", "loss", "grad_norm", "local_grad_norm", "lr", "seconds"}
