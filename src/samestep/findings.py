@@ -106,6 +106,7 @@ class Report:
     folder: str = ""
     ignored: tuple[str, ...] = ()  # the tensors that --ignore hid
     rules: tuple[RuleStatus, ...] = ()  # how each rule ended
+    layout: str = ""  # how the model is split over the ranks, if it is
 
     @property
     def exit_code(self) -> int:

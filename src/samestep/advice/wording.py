@@ -9,7 +9,7 @@ from samestep.advice.table import look_up
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding
 from samestep.recording.events import Site, State
-from samestep.recording.names import LOOSE
+from samestep.recording.names import LOOSE, model_of
 from samestep.recording.reader import Recording
 
 # By library, as the probes name it. The first that the script uses and that has an entry decides.
@@ -56,7 +56,8 @@ def _with_advice(evidence: Evidence, finding: Finding) -> Finding:
 
 def plain_names(ranks: Recording) -> Callable[[str], str]:
     """A function that names the tensors in a text as the user does: with their model only if there are several."""
-    models = {state.model for state in ranks.everywhere(State)} - {LOOSE}
+    states = ranks.everywhere(State)
+    models = {model_of(next(iter(state.values), state.model)) for state in states} - {LOOSE}
     longest_first = sorted({*models, LOOSE}, reverse=True)
     pattern = re.compile(rf"(?<![\w/])({'|'.join(map(re.escape, longest_first))}):(\w?)")
 

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from samestep.analysis import collectives, efforts, gradients, replicas
 from samestep.analysis.replicas import Drift
+from samestep.analysis.split import Split
 from samestep.recording.events import Backward, Pulse, Update
 from samestep.recording.reader import Recording
 
@@ -14,6 +15,10 @@ from samestep.recording.reader import Recording
 class Agreement:
     ranks: Recording
     watched: bool = False  # a few steps of a real run, not all of a short one
+
+    @cached_property
+    def split(self) -> Split:
+        return Split(self.ranks.ranks)
 
     @cached_property
     def steps(self) -> list[int]:

@@ -6,6 +6,7 @@ from functools import cached_property
 
 from samestep.analysis import gradients, replicas
 from samestep.analysis.gradients import Gap
+from samestep.analysis.split import Split
 from samestep.recording.events import Guess, Update
 from samestep.recording.plan import Changes
 from samestep.recording.reader import Process, Recording
@@ -44,6 +45,7 @@ class Comparison:
         if one is None:
             return []
         nudged = [run.ranks[0] for run in self.nudged if run.ranks]
+        groups = Split(self.source.ranks).groups
         found = []
         for step in replicas.steps(self.candidate):
             updates, expected = gradients.updates(self.candidate, step), one.last(Update, step)
@@ -51,5 +53,5 @@ class Comparison:
                 continue
             if all(gradients.is_finite(gradients.own_gradient(update)) for update in [*updates, expected]):
                 tolerance = gradients.measure_tolerance(one, nudged, self.candidate, step)
-                found.append(gradients.compare(step, updates, expected, tolerance))
+                found.append(gradients.compare(step, updates, expected, tolerance, groups))
         return found

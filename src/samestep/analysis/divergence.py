@@ -3,17 +3,18 @@
 import math
 from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
-from samestep.analysis import op_kinds
+from samestep.analysis import op_kinds, split_trace
 from samestep.analysis.op_kinds import is_a
 from samestep.analysis.shards import Shards
+from samestep.analysis.split import Split
+from samestep.analysis.split_trace import SAME_OUTPUT, SAME_TOTAL
 from samestep.recording.events import Backward, Op, Summary
 from samestep.recording.reader import Process, Recording
 
-SAME_OUTPUT = 1e-4  # far above what another order of summing does to an op's totals
-SAME_TOTAL = SAME_OUTPUT / 10  # where one total is all that can be compared
+LAYER_OPS = ("mm", "addmm", "embedding", "convolution")  # those that use a weight which may be split
 LIKE_A_MEAN = 0.25  # a shard's own statistic lies this near the whole batch's, and its share of a sum does not
 # rows: the shards' outputs side by side are the reference's. same, sum, mean: each is, or their sum or mean is.
 Relation = Literal["rows", "same", "sum", "mean", "broken", "unknown"]
@@ -79,6 +80,8 @@ def relate(shards: list[Summary], whole: Summary) -> Relation:
 
 def pair_up(ranks: Recording, reference: Process, step: int) -> dict[int, Pair]:
     """Each of the reference's ops, by number, with its counterparts."""
+    if Split(ranks.ranks).shares_work:
+        return _pair_up_split(ranks, reference, step)
     shards = Shards(ranks.ranks)
     streams = shards.streams(Op, step)
     by_key: dict[str, list[Op]] = defaultdict(list)
@@ -91,6 +94,27 @@ def pair_up(ranks: Recording, reference: Process, step: int) -> dict[int, Pair]:
         for index, op in enumerate(ops):
             others = [stream[index] for stream in by_shard] if aligned else []
             pairs[op.number] = Pair(op, index, others, relate([other.output for other in others], op.output))
+    return dict(sorted(pairs.items()))
+
+
+def _pair_up_split(ranks: Recording, reference: Process, step: int) -> dict[int, Pair]:
+    streams = Shards(ranks.ranks).streams(Op, step)
+    pairs = {}
+    for (_, key), own in Shards([reference]).streams(Op, step).items():
+        ops, by_rank = own[0, 0], list(streams[step, key].values())
+        aligned = all(len(stream) == len(ops) for stream in by_rank)
+        for index, op in enumerate(ops):
+            others = [other for stream in by_rank for other in (stream[index : index + 1] if aligned else stream)]
+            relation: Relation = "unknown"
+            if others and not op.backward:
+                alone = [op.output] if aligned else [entry.output for entry in ops]
+                relation = split_trace.relate([other.output for other in others], alone)
+            pairs[op.number] = Pair(op, index, others, relation)
+    # A rank's own way to a result, such as a masked lookup, is right if what uses the result agrees.
+    for pair in [pair for pair in pairs.values() if pair.relation == "same" and "_like" not in pair.reference.name]:
+        for entry in _inputs_of(pair, pairs):
+            if entry.relation in ("broken", "unknown"):
+                pairs[entry.reference.number] = replace(entry, relation="same")
     return dict(sorted(pairs.items()))
 
 
@@ -118,6 +142,7 @@ class Divergence:
     global_statistics: dict[str, str]  # the reference's stored value for each reduction on the way to the loss
     positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
     added_to_a_sum: Pair | None = None  # where its result, which does not shrink with the shard, meets one that does
+    nearest_layers: frozenset[str] = frozenset()  # its own module, and the last layers on each way to it
 
     @property
     def is_mean_of_means(self) -> bool:
@@ -176,7 +201,14 @@ def find(ranks: Recording, reference: Process, step: int) -> Divergence | None:
         global_statistics=_stored_statistics(_upstream(pairs, losses)),
         positions=positions,
         added_to_a_sum=next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
+        nearest_layers=_nearest_layers(first, pairs),
     )
+
+
+def _nearest_layers(first: Pair, pairs: dict[int, Pair]) -> frozenset[str]:
+    between = _upstream(pairs, [first.reference.number], lambda p: p is first or p.reference.name not in LAYER_OPS)
+    layers = (entry for pair in between for entry in _inputs_of(pair, pairs))
+    return frozenset(pair.reference.module for pair in (*between, *layers))
 
 
 def _upstream(pairs: dict[int, Pair], starts: list[int], through: Callable[[Pair], bool] = bool) -> list[Pair]:

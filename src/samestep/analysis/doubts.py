@@ -7,10 +7,12 @@ from samestep.analysis.batch_sizes import BatchSizes
 from samestep.analysis.comparison import JOINS, REWRITES
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.recording.events import FLOAT32_EPSILON, Chance, Draw, Epoch, Fetch, Input
+from samestep.recording import names
+from samestep.recording.events import FLOAT32_EPSILON, Backward, Chance, Draw, Epoch, Fetch, Input
 
 COARSE_LIMIT = 0.3  # half-precision reductions leave this much room for rounding
 NO_SHARE = 1e-5  # a shard with this share of the largest weight went into the reference's gradient only as rounding
+SAME_LOSS = 2e-6
 SAME_CONSTANT = 1e-5  # a float32 constant keeps about seven digits
 
 
@@ -21,7 +23,27 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
     if not evidence.controls.rewrites_hold:
         names = ", ".join(guess.subject for guess in evidence.comparison.guesses(gap.step, REWRITES))
         return f"samestep rewrote {names} for the 1-rank run, and cannot tell whether that is right"
-    return _about_inputs(evidence, gap) or _about_draws_and_joins(evidence, gap) or _about_arithmetic(evidence, gap)
+    reasons = (_about_inputs, _about_draws_and_joins, _about_the_order, _about_arithmetic)
+    return next(filter(None, (reason(evidence, gap) for reason in reasons)), "")
+
+
+def _about_the_order(evidence: Evidence, gap: Gap) -> str:
+    """A wrong order of shards changes the forward pass, from the layer that has it on."""
+    assumed = [name for update in gap.ranks for name, piece in update.slices.items() if piece.assumed]
+    if not assumed or _has_the_same_loss(evidence, gap):
+        return ""
+    if found := evidence.divergence_at(gap.step):
+        assumed = [name for name in assumed if names.module_of(name) in found.nearest_layers]
+    return f"nothing shows in which order the ranks hold the parts of {names.dotted(assumed[0])}" if assumed else ""
+
+
+def _has_the_same_loss(evidence: Evidence, gap: Gap) -> bool:
+    """But for the number of ranks and micro-batches that it is repeated on, or divided by."""
+    one = evidence.comparison.one
+    sides = evidence.comparison.candidate.ranks, [one] if one else []
+    theirs, own = (sum(event.loss or 0 for rank in side for event in rank.of(Backward, gap.step)) for side in sides)
+    ratio = max(theirs / own, own / theirs) if theirs * own > 0 else math.nan
+    return math.isfinite(ratio) and math.isclose(ratio, round(ratio), rel_tol=SAME_LOSS)
 
 
 def _about_inputs(evidence: Evidence, gap: Gap) -> str:

@@ -1,9 +1,10 @@
 """Counts what each rank did between two updates, to find one that left something out."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from typing import Literal
 
+from samestep.analysis.split import Split
 from samestep.recording.events import Backward, Collective, End, Fetch, Tally, Update
 from samestep.recording.reader import Process, Recording
 
@@ -29,12 +30,17 @@ def first_skip(recording: Recording) -> Omission | None:
     by_rank = [_by_step(rank) for rank in recording.ranks]
     if len(by_rank) < 2:
         return None
+    split, stages = Split(recording.ranks), defaultdict(list)  # a pipeline's stages rightly do different amounts
+    for rank in range(len(by_rank)):
+        stages[split.stage_of(rank)].append(rank)
     for step in sorted(set.intersection(*map(set, by_rank))):
         efforts = [by_step[step] for by_step in by_rank]
-        if ranks := _missed_an_update(efforts):
-            return Omission(step, ranks, "update")
-        if ranks := _dropped_a_batch(efforts):
-            return Omission(step, ranks, "batch")
+        for stage in stages.values():
+            alike = [efforts[rank] for rank in stage]
+            if found := _missed_an_update(alike):
+                return Omission(step, [stage[index] for index in found], "update")
+            if found := _dropped_a_batch(alike):
+                return Omission(step, [stage[index] for index in found], "batch")
     return None
 
 

@@ -12,8 +12,9 @@ from samestep.analysis.comparison import Comparison
 from samestep.analysis.divergence import Divergence, Pair
 from samestep.analysis.gradients import Gap
 from samestep.analysis.shards import Keyed, Shards
+from samestep.analysis.split import Split
 from samestep.analysis.user_code import UserCode
-from samestep.recording.events import Backward, Landmark, Setting, Site, Update
+from samestep.recording.events import Backward, Landmark, Setting, Site, Update, Value
 from samestep.recording.reader import Process, Recording
 
 
@@ -90,12 +91,29 @@ class Evidence:
         return self.first.start.machine.get("framework", "").startswith("torch")
 
     @property
+    def split(self) -> Split:
+        return self.agreement.split
+
+    @property
+    def readers(self) -> list[Process]:
+        """One process for each shard of the data. They are the ranks, unless several work on one shard."""
+        return self.split.readers
+
+    def rank_of(self, reader: int) -> int:
+        return self.split.groups[reader][0]
+
+    @property
     def shards(self) -> Shards:
-        return Shards(self.ranks)
+        return Shards(self.readers)
+
+    def values_at(self, step: int, *moments: str) -> dict[str, Value]:
+        """Each tensor, from the first rank that has it."""
+        by_rank = (replicas.values_at(rank, step, *moments) for rank in reversed(self.ranks))
+        return {name: value for values in by_rank for name, value in values.items()}
 
     @cached_property
     def first_epoch(self) -> list[samples.Pass]:
-        return samples.first_epoch(self.ranks)
+        return samples.first_epoch(self.readers)
 
     def setting(self, name: str) -> str | None:
         """The latest value of a library's option, or None if the installed version lacks it."""
@@ -108,7 +126,8 @@ class Evidence:
         return next((mark.site for mark in marks if mark.site), None)
 
     def backward_site(self, step: int) -> Site | None:
-        backward = self.first.last(Backward, step)
+        """In a pipeline, that of the last stage, which has the loss."""
+        backward = self.ranks[self.split.pipelines[0][-1]].last(Backward, step)
         return backward.site if backward else None
 
     def update_site(self, step: int) -> Site | None:
@@ -132,7 +151,10 @@ class Evidence:
 
     @cached_property
     def batch_sizes(self) -> BatchSizes | None:
-        return batch_sizes.of_a_batch(self.ranks, self.reference, self.one_by_one)
+        if len(self.readers) == 1 < self.world_size and not self.first_epoch:
+            rows = sum(samples.first_step_rows(self.first))
+            return BatchSizes(rows, rows) if rows else None
+        return batch_sizes.of_a_batch(self.readers, self.reference, self.one_by_one)
 
     @property
     def batch_grows(self) -> bool:

@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections import Counter, defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
@@ -9,7 +10,7 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from samestep.analysis.gradients import Gap, combine, computed, only, relative, whole_norm
+from samestep.analysis.gradients import Gap, combine, computed, norm, only, relative, whole_norm
 from samestep.recording.events import Sketches, Update
 from samestep.recording.names import in_first_model, model_of
 
@@ -18,6 +19,7 @@ MIN_VALUES_PER_UNKNOWN = 2  # with fewer, any target can be fitted
 SINGULAR = 1e-6  # terms that are parallel to within float32's rounding count as one
 UNEVEN = 3e-4  # a few times what rounding does to a fitted weight
 SAME_FACTOR = 1e-3  # a factor that was fitted is good to about three digits
+SAME_TERM = 1e-5  # two ranks that compute the same gradient may round it otherwise
 LEFT_OVER = 0.25  # a fit that leaves more of the difference than this has only slipped under the tolerance
 
 
@@ -37,11 +39,30 @@ class Factor(NamedTuple):
     corrected: Sketches  # the ranks' gradient, with it divided out
 
 
-def parts_of(found: list[Update]) -> list[Part]:
+def parts_of(gap: Gap) -> list[Part]:
+    found = gap.ranks
+    if any(len(group) > 1 for group in gap.groups):
+        return [Part(group[0], part) for group in gap.groups for part in _together([found[rank] for rank in group])]
     if len(found) > 1:
         return [Part(rank, sketches) for rank, update in enumerate(found) for sketches in update.parts]
     passes = [*found[0].parts, *_by_tower(found[0])]
     return [Part(index, sketches) for index, sketches in enumerate(passes)]
+
+
+def _together(partners: list[Update]) -> list[Sketches]:
+    """The backward passes of ranks that work on one shard. What several computed alike counts once."""
+    terms: dict[tuple[int, str], list[np.ndarray]] = defaultdict(list)
+    for update in partners:
+        num_before: Counter[str] = Counter()
+        for name, sketch in (entry for sketches in update.parts for entry in sketches.items()):
+            known = terms[num_before[name], name]
+            num_before[name] += 1
+            if all(norm(sketch - other) > SAME_TERM * norm(other) for other in known):
+                known.append(sketch)
+    found: dict[int, Sketches] = defaultdict(dict)
+    for (index, name), sketches in terms.items():
+        found[index][name] = np.sum(sketches, axis=0)
+    return [found[index] for index in sorted(found)]
 
 
 def _by_tower(update: Update) -> list[Sketches]:
@@ -134,7 +155,7 @@ class Weighting:
 @_once_for_each_gap
 def reweigh(gap: Gap) -> Weighting | None:
     """The weights that would close the gap, if any do."""
-    everything = parts_of(gap.ranks)
+    everything = parts_of(gap)
     parts = [part for part in everything if whole_norm(only(part.sketches, gap.names))]
     terms = [part.sketches for part in parts]
     right = least_squares(gap.expected, terms, gap.names)

@@ -192,6 +192,7 @@ class Gap:
     expected: Sketches
     tolerance: Tolerance
     names: list[str]  # those beyond the tolerance, worst first
+    groups: Sequence[tuple[int, ...]] = ()  # the ranks that work on each shard of the data
 
     @property
     def size(self) -> float:
@@ -208,7 +209,9 @@ def seen_unclipped(ranks: Sequence[Update], reference: Update) -> bool:
     return bool(ranks[0].clip_site and reference.clip_site) and not clipped_apart(ranks)
 
 
-def compare(step: int, ranks: list[Update], reference: Update, tolerance: Tolerance) -> Gap:
+def compare(
+    step: int, ranks: list[Update], reference: Update, tolerance: Tolerance, groups: Sequence[tuple[int, ...]] = ()
+) -> Gap:
     """Clipping hides a wrong scale, so gradients are compared before it as well as after."""
     views = [unclipped, applied] if seen_unclipped(ranks, reference) else [applied]
     for view in views:
@@ -219,4 +222,4 @@ def compare(step: int, ranks: list[Update], reference: Update, tolerance: Tolera
     if summed and relative(summed, expected) < relative(observed, expected):
         # Whether it divides is hidden inside it, and shows in the update alone.
         observed, names = summed, tolerance.exceeded(summed, expected)
-    return Gap(step, ranks, reference, observed, expected, tolerance, names)
+    return Gap(step, ranks, reference, observed, expected, tolerance, names, groups)

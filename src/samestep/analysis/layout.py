@@ -6,9 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 
-from samestep.recording.events import Blob, Sketches, Update, Value
+from samestep.recording import pieces
+from samestep.recording.events import Blob, Piece, Sketches, Update, Value
+from samestep.recording.sketch import as_float32
 
-Region = tuple[tuple[int, ...], tuple[int, ...]] | None  # a piece's start and shape, or None for the whole tensor
+Region = tuple[Piece, tuple[int, ...]] | None  # a piece and its shape, or None for the whole tensor
 
 
 class Layout:
@@ -39,8 +41,18 @@ class Layout:
 
     def covers(self, name: str) -> bool:
         """Whether the pieces hold as many values as the whole tensor has."""
-        pieces = self._distinct(name)
-        return sum(math.prod(value.blob.shape) for value in pieces) == math.prod(pieces[0].whole_shape)
+        held = [value for value in self._distinct(name) if not (value.piece and value.piece.term)]
+        return bool(held) and sum(math.prod(value.blob.shape) for value in held) == math.prod(held[0].whole_shape)
+
+    def any_value(self, name: str) -> Value | None:
+        """That of the first rank which has one."""
+        return next((values[name] for values in self._by_rank if name in values), None)
+
+    def is_held(self, name: str) -> bool:
+        """Whether every rank that should have a value has one."""
+        if self.is_split(name):
+            return self.covers(name)
+        return all(name in values for values in self._by_rank)
 
     def whole(self, sketches_by_rank: Sequence[Sketches] | None = None) -> Sketches:
         """Each tensor's sketch as one device would have it, with each place taken from the first rank that has it.
@@ -52,21 +64,26 @@ class Layout:
         found: Sketches = {}
         for name in dict.fromkeys(name for sketches in sketches_by_rank for name in sketches):
             holders = [[rank for rank in ranks if name in sketches_by_rank[rank]] for ranks in self.copies(name)]
-            pieces = [sketches_by_rank[ranks[0]][name] for ranks in holders if ranks]
+            terms = [sketches_by_rank[ranks[0]][name] for ranks in holders if ranks]
             with np.errstate(all="ignore"):
-                found[name] = pieces[0] if len(pieces) == 1 else np.array(pieces, np.float64).sum(0)
+                found[name] = terms[0] if len(terms) == 1 else np.array(terms, np.float64).sum(0)
         return found
 
     def assemble(self, name: str, load: Callable[[Blob], np.ndarray]) -> np.ndarray:
         """The whole tensor itself."""
-        pieces = self._distinct(name)
-        arrays = [load(value.blob) for value in pieces]
-        if pieces[0].piece is None:
-            return arrays[0]
-        whole = np.zeros(pieces[0].whole_shape, arrays[0].dtype)
-        for value, array in zip(pieces, arrays):
-            start = value.piece.start if value.piece else ()
-            whole[tuple(slice(first, first + size) for first, size in zip(start, array.shape))] = array
+        held = [(value.piece, load(value.blob)) for value in self._distinct(name)]
+        placed = [(piece, array) for piece, array in held if piece]
+        if len(placed) < len(held):
+            return next(array for piece, array in held if piece is None)
+        is_sum = any(piece.term for piece, _ in placed)
+        are_bits = is_sum and self._distinct(name)[0].blob.dtype == "bfloat16"
+        whole = np.zeros(placed[0][0].whole, np.float32 if are_bits else placed[0][1].dtype)
+        for piece, array in placed:
+            target, place = whole.reshape(-1) if piece.flat else whole, pieces.index(piece, array.shape)
+            if is_sum:
+                target[place] += piece.share * (as_float32(array, "bfloat16") if are_bits else array)
+            else:
+                target[place] = array
         return whole
 
     def _distinct(self, name: str) -> list[Value]:
@@ -75,4 +92,4 @@ class Layout:
 
 
 def _region(value: Value) -> Region:
-    return (value.piece.start, value.blob.shape) if value.piece else None
+    return (value.piece, value.blob.shape) if value.piece else None

@@ -71,9 +71,9 @@ def of_step(comparison: Comparison, one: Process, step: int) -> list[Move]:
 def _agreed(by_rank: list[dict[str, Value]]) -> Sketches:
     """The weights whose copies are equal."""
     weights = [{name: value for name, value in values.items() if value.kind == "parameter"} for values in by_rank]
-    seen_by_all = set.intersection(*map(set, weights))
-    whole = Layout(weights).whole()
-    return {name: whole[name] for name in seen_by_all if not replicas.holders_apart(weights, name)}
+    layout = Layout(weights)
+    held = {name: sketch for name, sketch in layout.whole().items() if layout.is_held(name)}
+    return {name: sketch for name, sketch in held.items() if not replicas.holders_apart(weights, name)}
 
 
 def _change(sketch: np.ndarray | None, start: np.ndarray) -> np.ndarray | None:

@@ -3,6 +3,7 @@
 from samestep.analysis import gradients, replicas
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.layout import Layout
+from samestep.analysis.split import Split
 from samestep.recording import names
 from samestep.recording.events import Backward, Input, Update
 from samestep.recording.reader import Process, Recording
@@ -47,18 +48,27 @@ def other_parameters(evidence: Evidence) -> str:
             continue
         by_rank = [replicas.values_at(rank, step, "train", "updated") for rank in evidence.ranks]
         alone = replicas.values_at(evidence.one, step, "updated") if evidence.one and expected.by_hand else {}
+        layout = Layout(by_rank)
         for name, value in expected.gradients.items():
-            if name not in by_rank[0]:
+            theirs = layout.any_value(name)
+            if theirs is None or not (theirs.piece or name in by_rank[0]):
                 return f"the 1-rank run trains {names.dotted(name)}, which rank 0 does not have"
-            shape = by_rank[0][name].whole_shape
+            shape = theirs.whole_shape
             if shape != alone.get(name, value).whole_shape:
                 return (
                     f"{names.dotted(name)} has shape {list(shape)} on {evidence.world_size} ranks and "
-                    f"{list(value.whole_shape)} on one. samestep checks data parallelism only"
+                    f"{list(value.whole_shape)} on one, and the ranks' do not add up to that"
                 )
-            if not Layout(by_rank).covers(name):
+            if not layout.covers(name):
                 return f"the ranks' pieces of {names.dotted(name)} do not add up to the whole of it"
     return ""
+
+
+def unplaced(has_single: bool) -> str:
+    return (
+        "the ranks seem to hold different parts of one model, and those could not be matched with the model of "
+        f"a 1-rank run{try_single(has_single)}"
+    )
 
 
 def in_comparison(evidence: Evidence, has_single: bool) -> str:
@@ -100,7 +110,7 @@ def _has_towers(evidence: Evidence) -> bool:
 
 def accumulates_for_missing_ranks(ranks: Recording, reference: Recording) -> bool:
     """Whether one rank makes up for the missing ones by accumulating more micro-batches."""
-    if len(ranks.ranks) < 2 or not reference.ranks:
+    if len(Split(ranks.ranks).groups) < 2 or not reference.ranks:
         return False
     step = min(replicas.steps(ranks))
     return len(reference.ranks[0].of(Backward, step)) > max(len(rank.of(Backward, step)) for rank in ranks.ranks)

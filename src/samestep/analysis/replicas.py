@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -73,20 +73,22 @@ def holders_apart(by_rank: list[dict[str, Value]], name: str) -> list[int]:
 class Drift:
     step: int
     values: dict[str, list[Value]]  # each rank's value of the tensors that differ
+    holders: dict[str, list[int]] = field(default_factory=dict)  # those ranks, which in a pipeline are not all
 
     @property
     def names(self) -> tuple[str, ...]:
         return tuple(self.values)
 
     def without(self, names: set[str]) -> "Drift":
-        return Drift(self.step, {name: copies for name, copies in self.values.items() if name not in names})
+        return replace(self, values={name: copies for name, copies in self.values.items() if name not in names})
 
     @property
     def odd_ranks(self) -> tuple[int, ...]:
         name = self.names[0]
         values = self.values[name]
         holders = holders_apart([{name: value} for value in values], name)
-        return tuple(odd_ones({rank: values[rank].blob.digest for rank in holders}))
+        ranks = self.holders.get(name, range(len(values)))
+        return tuple(odd_ones({ranks[index]: values[index].blob.digest for index in holders}))
 
 
 def drifts(recording: Recording, *moments: str) -> Iterator[Drift]:
@@ -97,14 +99,22 @@ def drifts(recording: Recording, *moments: str) -> Iterator[Drift]:
     for step in sorted({state.step for state in ranks[0].of(State)}):
         # A model that one rank alone evaluates is compared at the moment that all ranks share.
         found: dict[str, list[Value]] = {}
+        holders: dict[str, list[int]] = {}
         for moment in moments:
             by_rank = [values_at(rank, step, moment) for rank in ranks]
-            for name, value in by_rank[0].items():
-                on_all_ranks = all(name in values for values in by_rank)
-                if value.kind != "running-statistic" and on_all_ranks and holders_apart(by_rank, name):
-                    found.setdefault(name, [values[name] for values in by_rank])
+            for name in _differing_copies(by_rank):
+                holders.setdefault(name, [rank for rank, values in enumerate(by_rank) if name in values])
+                found.setdefault(name, [values[name] for values in by_rank if name in values])
         if found:
-            yield Drift(step, found)
+            yield Drift(step, found, holders)
+
+
+def _differing_copies(by_rank: list[dict[str, Value]]) -> list[str]:
+    layout = Layout(by_rank)
+    kinds = {name: value.kind for values in by_rank for name, value in values.items()}
+    compared = [name for name, kind in kinds.items() if kind != "running-statistic"]
+    shared = [name for name in compared if layout.is_split(name) or layout.is_held(name)]
+    return [name for name in shared if holders_apart(by_rank, name)]
 
 
 def unread(recording: Recording, step: int) -> set[str]:
@@ -123,7 +133,7 @@ def first_use(process: Process) -> dict[str, int]:
 
 def apart_from_the_start(recording: Recording, drift: Drift) -> list[str]:
     """The tensors whose copies were never equal, as opposed to parted by a line that updates them."""
-    first_seen = first_use(recording.ranks[0])
+    first_seen = {name: step for rank in reversed(recording.ranks) for name, step in first_use(rank).items()}
     return [name for name in drift.names if first_seen.get(name) == drift.step and _is_initial(recording, drift, name)]
 
 
@@ -140,7 +150,7 @@ def _is_initial(recording: Recording, drift: Drift, name: str) -> bool:
 def _was_equal_in(recording: Recording, step: int, name: str) -> bool:
     for moment in MOMENTS:
         by_rank = [values_at(rank, step, moment) for rank in recording.ranks]
-        if all(name in values for values in by_rank) and not holders_apart(by_rank, name):
+        if Layout(by_rank).is_held(name) and not holders_apart(by_rank, name):
             return True
     return False
 

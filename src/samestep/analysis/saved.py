@@ -87,10 +87,11 @@ def _paths(ranks: Sequence[Process], one: Process, step: int) -> dict[tuple[int,
             starts.setdefault(name, value.sketch)
         for moment in (*replicas.MOMENTS, "updated"):
             by_rank = [replicas.values_at(rank, earlier, moment) for rank in ranks]
-            for name, sketch in Layout(by_rank).whole().items():
-                if name in by_rank[0] and by_rank[0][name].kind in ("parameter", "frozen"):
+            layout = Layout(by_rank)
+            for name, sketch in layout.whole().items():
+                if (value := layout.any_value(name)) and value.kind in ("parameter", "frozen"):
                     points[name].append(sketch)
-                    shapes[name] = by_rank[0][name].whole_shape
+                    shapes[name] = value.whole_shape
     found = defaultdict(list)
     for name in points.keys() & starts.keys():
         if len({sketch.shape for sketch in [*points[name], starts[name]]}) == 1:

@@ -18,7 +18,7 @@ class Shards:
 
     @property
     def word(self) -> str:
-        return "rank" if len(self._ranks) > 1 else "tower"
+        return "rank" if len(self._ranks) > 1 or self._ranks[0].start.world_size > 1 else "tower"
 
     def name(self, rank: int, event: Keyed) -> str:
         """The shard that an event belongs to."""

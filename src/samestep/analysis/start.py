@@ -39,10 +39,12 @@ def compare(ranks: list[Process], one: Process) -> Starts | None:
     by_rank = [replicas.in_use(rank, 1) for rank in ranks]
     if not by_rank[0] or not replicas.in_use(one, 1):
         return None
-    on_ranks, origins, origins_alone = Layout(by_rank).whole(), _origins(ranks[0]), _origins(one)
+    layout = Layout(by_rank)
+    on_ranks, origins_alone = layout.whole(), _origins(one)
+    origins = {name: origin for rank in reversed(ranks) for name, origin in _origins(rank).items()}
     found = Starts([], [], [])
     for name, alone in replicas.in_use(one, 1).items():
-        theirs = by_rank[0].get(name)
+        theirs = layout.any_value(name)
         if alone.kind == "running-statistic" or theirs is None or theirs.whole_shape != alone.whole_shape:
             continue
         distance, size = gradients.norm(on_ranks[name] - alone.sketch), gradients.norm(alone.sketch)

@@ -10,6 +10,8 @@ from typing import Any
 from samestep.engines.protocol import Engine, Listener, Naming
 from samestep.probes.patch import Patch
 
+PARTS_OF_ENGINES: weakref.WeakSet[Any] = weakref.WeakSet()  # optimizers
+
 
 def attach_engines(framework: str, listener: Listener, naming: Naming) -> list[Patch]:
     """Calls `attach` in each file of the framework's folder, and returns the patches that they ask for."""
@@ -29,9 +31,25 @@ class Lifecycle:
         self._listener = listener
         self._updating: list[Engine] = []  # outermost first
         self._num_updates = 0
+        self._is_wrapping = False
 
     def created(self, engine: Engine) -> None:
-        self._listener.created(engine)
+        if not self._is_wrapping:
+            self._listener.created(engine)
+
+    @contextmanager
+    def wrapping(self) -> Iterator[None]:
+        """Surrounds the making of an engine that fills an optimizer with tensors of its own, which are no weights."""
+        before, self._is_wrapping = self._is_wrapping, True
+        try:
+            yield
+        finally:
+            self._is_wrapping = before
+
+    def replaced(self, optimizer: Any, engine: Engine) -> None:
+        """From now on the optimizer is only a part of this engine."""
+        PARTS_OF_ENGINES.add(optimizer)
+        self.created(engine)
 
     @contextmanager
     def update(self, engine: Engine) -> Iterator[None]:
@@ -108,4 +126,5 @@ class LiveEngines:
     def __iter__(self) -> Iterator[Engine]:
         for key, optimizer in list(self._optimizers.items()):
             kind, naming = self._views[key]
-            yield kind(optimizer, naming)
+            if optimizer not in PARTS_OF_ENGINES:
+                yield kind(optimizer, naming)

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from samestep.recording.events import GroupSettings
 
@@ -28,6 +28,7 @@ class Engine(ABC):
 
     optimizer: Any
     naming: Naming
+    clips_itself: ClassVar[bool] = False  # its gradients are those before clipping, which is part of its update
 
     @abstractmethod
     def parameters(self) -> list[Tensor]:
@@ -63,6 +64,10 @@ class Engine(ABC):
         Slots may be tensors or NumPy arrays.
         """
         return False
+
+    def weights_replaced(self) -> None:
+        """For an engine that keeps copies of its weights: a replay may have written to the weights themselves."""
+        return
 
     def unscaling(self) -> Unscaling:
         """It may wait for the device."""

@@ -20,6 +20,9 @@ def _has_unreplayed_randomness(evidence: Evidence) -> bool:
     if one is None or evidence.comparison.candidate is not evidence.recording:
         return False
     steps = [gap.step for gap in evidence.gaps]
+    # The masks of slices, stages and experts are not put back together.
+    if evidence.split.shares_work and any(draw.module for step in steps for draw in one.of(Draw, step)):
+        return True
     if evidence.controls.joins_hold is False and any(evidence.comparison.guesses(step, ["draw"]) for step in steps):
         return True
     return any(one.of(Chance, step) or samples.draws_on_merged_axis(one, step) for step in steps)

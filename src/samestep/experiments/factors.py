@@ -61,7 +61,7 @@ def _is_steady(evidence: Evidence, factor: float) -> bool:
 def _factor_on_first_shard(evidence: Evidence, gap: Gap) -> float | None:
     """How much larger the ranks make the first shard's gradient than one device does, which is given only that."""
     alone = FIRST_SHARD.result(evidence)
-    parts = fit.parts_of(gap.ranks)
+    parts = fit.parts_of(gap)
     used = fit.least_squares(gap.observed, [part.sketches for part in parts], gap.names)
     if alone is None or alone.step != gap.step or used is None:
         return None

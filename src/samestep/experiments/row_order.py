@@ -25,7 +25,7 @@ def _order(evidence: Evidence) -> dict[str, list[list[int]]]:
     agreeing = _agreeing(evidence)
     if evidence.one is None or evidence.one_by_one or not agreeing:
         return {}
-    return row_order.one_devices_order(evidence.ranks, evidence.one, agreeing[-1].step)
+    return row_order.one_devices_order(evidence.readers, evidence.one, agreeing[-1].step)
 
 
 def _replay_in_order(evidence: Evidence, lab: Lab) -> tuple[Evidence, WhatIf | Skipped | None]:

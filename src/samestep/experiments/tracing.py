@@ -41,7 +41,7 @@ def effect_of(experiment: Experiment[Recording], evidence: Evidence) -> WhatIf |
     updates = gradients.updates(run, gap.step) if run and gap else []
     if gap is None or not updates:
         return None
-    new = gradients.compare(gap.step, updates, gap.reference, gap.tolerance)
+    new = gradients.compare(gap.step, updates, gap.reference, gap.tolerance, gap.groups)
     if not new.names:
         return WhatIf(gap.step, gap.size, new.size, True, gap.names)
     # With a global sum in place, what is left of the average over the ranks is a constant factor.

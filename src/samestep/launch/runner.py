@@ -29,7 +29,7 @@ from samestep.launch.supervisor import Run, supervise
 from samestep.recording import files, reader
 from samestep.recording.mirror import Mirror
 from samestep.recording.plan import RELEASE_FILE, Changes, Plan, exit_statuses
-from samestep.recording.store import Store
+from samestep.recording.store import STORE, Store
 
 # Only Python can be held. A wrapper in another language would do its work beside the run before it.
 DIRECT_PROGRAMS = ("python", "torchrun", "accelerate")
@@ -50,7 +50,7 @@ class _Started:
 class Runner:
     def __init__(self, timeout: float, progress: Callable[[str], None]) -> None:
         self.folder = Path(tempfile.mkdtemp(prefix="samestep-")).resolve()
-        self.store = self.folder / "tensors"
+        self.store = self.folder / STORE
         self.store.mkdir()
         schedulers.write_stand_ins(self.folder)
         self.latest = self.folder
@@ -200,8 +200,9 @@ class Runner:
 
 def _fixed_at_start(job: Job) -> Job:
     """A job, without what a waiting process can still be told."""
-    changes = Changes(visible_devices=job.plan.changes.visible_devices)
-    plan = replace(job.plan, source="", start_step=1, last_step=None, first_seed=None, changes=changes)
+    own = job.plan.changes
+    changes = Changes(visible_devices=own.visible_devices, degrees_dividing=own.degrees_dividing)
+    plan = replace(job.plan, source="", start_step=1, last_step=None, first_seed=None, placement="", changes=changes)
     return replace(job, plan=plan)
 
 

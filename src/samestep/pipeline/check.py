@@ -151,14 +151,20 @@ class Check:
     def _compare(self, recorded: Evidence, trouble: Trouble) -> Report:
         agreement = recorded.agreement
         last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
-        reference = Search(self._runs, recorded.recording, last_step, self._code).first_that_runs(Changes())
+        runs, is_survey = self._runs, self._runs.lacks_a_placement(recorded)
+        search = Search(runs, recorded.recording, agreement.steps[0] if is_survey else last_step, self._code)
+        reference = search.first_that_runs(runs.reference_changes)
         baseline = reference.run.recording
+        if baseline.ranks and runs.place(recorded.recording, baseline.ranks[0]):
+            runs.reference_changes = Changes(degrees_dividing=reference.changes.degrees_dividing)
+            return self._record()
         comparison = replace(recorded.comparison, baseline=baseline, baseline_changes=reference.changes)
         evidence = self._evidence = replace(recorded, reference=baseline, comparison=comparison)
         if other_model := obstacles.other_parameters(evidence):
-            judgement = judging.judge(evidence, self._options.allow, Occasion.OTHER_MODEL)
-            judgement = judging.skip_all("the ranks do not hold one device's model", besides=judgement)
-            return build_report(self._runs, recorded, judgement, Trouble(other_model))
+            return build_report(runs, evidence, self._judge_other_model(evidence), Trouble(other_model))
+        if is_survey:
+            unplaced = Trouble(obstacles.unplaced(bool(self._options.single)))
+            return self._report(evidence, self._trouble_on_one_rank(reference.run, evidence) or unplaced)
         if not trouble.reason:
             trouble = self._trouble_on_one_rank(reference.run, evidence) or trouble
         for evidence in Laboratory(self._runs).investigate(self._evidence):
@@ -202,4 +208,10 @@ class Check:
             return judging.skip_all("not every rank reported")
         if evidence.recording.notes("unsupported"):
             return judging.skip_all("samestep cannot follow this script")
+        if self._runs.lacks_a_placement(evidence):
+            return self._judge_other_model(evidence)
         return judging.judge(evidence, self._options.allow)
+
+    def _judge_other_model(self, evidence: Evidence) -> Judgement:
+        judgement = judging.judge(evidence, self._options.allow, Occasion.OTHER_MODEL)
+        return judging.skip_all("the ranks do not hold one device's model", besides=judgement)

@@ -69,7 +69,7 @@ def _batch_growth(evidence: Evidence) -> list[str]:
         return []
     if evidence.reference.notes("widened") and not evidence.first_epoch:
         # With no loader the size is rewritten early, so we never see how often one device would accumulate its own.
-        rows = [sum(samples.first_step_rows(rank)[:1]) for rank in evidence.ranks]
+        rows = [sum(samples.first_step_rows(rank)[:1]) for rank in evidence.readers]
         return [f"samples in each forward pass {rows[0]} -> {sum(rows)} over all ranks"]
-    sizes = batch_sizes.of_an_update(evidence.ranks, evidence.batch_sizes)
+    sizes = batch_sizes.of_an_update(evidence.readers, evidence.batch_sizes)
     return [f"global batch {sizes.on_one_device} -> {sizes.on_all_ranks}"]

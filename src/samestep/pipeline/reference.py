@@ -7,6 +7,7 @@ counts up for itself on one device, such as its schedule, is part of what is che
 from dataclasses import dataclass
 
 from samestep.analysis import obstacles, replicas
+from samestep.analysis.split import Split
 from samestep.analysis.user_code import UserCode
 from samestep.launch.supervisor import Run
 from samestep.pipeline.runs import Runs
@@ -31,11 +32,18 @@ class Search:
         self._code = code
 
     def first_that_runs(self, changes: Changes) -> Reference:
+        ranks = self._ranks.ranks
+        at_degree_one = Changes() if self._runs.options.single else Changes(degrees_dividing=len(ranks))
+        split = Split(ranks)
+        if split.shares_work or split.needs_placing:
+            changes |= at_degree_one
         found = self._try("replaying on 1 rank", changes)
         if found.run.crashed and not self._accumulates(found):
             found = self._with_other_rewrites(found)
         if self._did_not_start(found):
             found = self._on_first_device(found)
+        if self._did_not_start(found) and found.changes | at_degree_one != found.changes:
+            found = self._retry(found, "replaying on 1 rank with its degrees of parallelism set to 1", at_degree_one)
         if self._did_not_start(found):
             all_devices = Changes(visible_devices=len(self._ranks.ranks))
             found = self._retry(found, "replaying on 1 rank that sees all GPUs", all_devices)

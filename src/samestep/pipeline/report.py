@@ -2,7 +2,7 @@
 
 from samestep import outcomes
 from samestep.advice.wording import plain_names
-from samestep.analysis import ignoring
+from samestep.analysis import arrangement, ignoring
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Report, verdict
 from samestep.pipeline import figures, overview
@@ -34,6 +34,7 @@ def build_report(runs: Runs, evidence: Evidence, judgement: Judgement, trouble: 
         figures=figures.figures(evidence),
         folder=str(runs.launcher.folder),
         ignored=_ignored(runs, evidence),
+        layout="" if runs.lacks_a_placement(evidence) else arrangement.describe(evidence.ranks, evidence.split),
     )
 
 

@@ -5,15 +5,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from samestep.analysis import collectives, efforts, ignoring, replicas
+from samestep.analysis import collectives, efforts, ignoring, replicas, survey
+from samestep.analysis.evidence import Evidence
 from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
 from samestep.launch.supervisor import Run
 from samestep.pipeline import gpu_failures, schedulers
 from samestep.pipeline.options import Options
+from samestep.recording import placement
 from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
 from samestep.recording.plan import Changes, Plan, Precision
-from samestep.recording.reader import Recording
+from samestep.recording.reader import Process, Recording
+from samestep.recording.store import STORE, Store
 
 FURTHER_SECONDS = 60  # beyond the recording's own time, to get to an evaluation or a save
 FULL_EPOCH_SECONDS = 90  # a whole epoch is only tried to clear our skip of a crash, so it gets little time
@@ -30,6 +33,7 @@ class Runs:
             world_size=options.ranks, device=options.device, steps=options.steps, from_step=options.from_step
         )
         self.recorded_in: Path | None = None
+        self.reference_changes = Changes()  # that the reference is known to need
         self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
 
@@ -52,6 +56,16 @@ class Runs:
         self._plans[run.recording.folder.name] = plan
         self.recorded_in, self._recording_seconds = run.recording.folder, run.seconds
         return run
+
+    def lacks_a_placement(self, evidence: Evidence) -> bool:
+        return not self.plan.placement and evidence.split.needs_placing
+
+    def place(self, ranks: Recording, one: Process) -> bool:
+        """Says whether the ranks are to be recorded again, now that it is known where their tensors lie."""
+        places = [] if self.plan.placement else survey.placement(ranks.ranks, one, Store(self.launcher.folder / STORE))
+        if places:
+            self.plan = replace(self.plan, placement=placement.as_text(places))
+        return bool(places)
 
     def record_as(self, plan: Plan, title: str) -> Run:
         """In the plan's own precision."""
@@ -110,7 +124,8 @@ class Runs:
         return failed, plan
 
     def _record(self, plan: Plan, title: str, seconds: float | None = None) -> Run:
-        reference = Job(self.single, replace(plan, mode="reference", world_size=1, shorten=True))
+        alone = replace(plan, mode="reference", world_size=1, shorten=True, changes=self.reference_changes)
+        reference = Job(self.single, alone)
         run = self.launcher.run(Job(self.options.command, plan), title, seconds, then=[reference])
         self.tensor_names = ignoring.tensor_names(run.recording)
         return self._accept(run)

@@ -8,11 +8,12 @@ import argparse
 import ctypes
 import re
 import sys
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 from types import FrameType, SimpleNamespace
 from typing import Any, Literal
 
 from samestep.analysis.user_code import Parameter, UserCode
+from samestep.probes import degrees
 from samestep.probes.session import Session
 from samestep.probes.sites import Sites
 
@@ -47,7 +48,7 @@ def names_given_as(sites: Sites, parameter: Parameter) -> set[str]:
 def raise_batch_size(session: Session, old: int, new: int, used: Collection[str], holders: Iterable[Any]) -> list[str]:
     """`used` are the names that a batch was given as its size. `holders` are objects that may keep the size."""
     changes = session.changes
-    variables = _holding(session.sites, old, holders)
+    variables = _holding(session.sites, lambda _, value: value == old, holders)
     names = {name for _, name in variables}
     proposed = {name for name in names if name in used or LIKELY_NAMES["batch-size"].match(name)}
     chosen = proposed.union(changes.also_rewrite).difference(changes.leave_alone)
@@ -69,11 +70,20 @@ def change_world_size(
         is_proposed = name in certain or name in used or LIKELY_NAMES["world-size"].match(name) is not None
         return is_proposed and name not in session.changes.leave_alone
 
-    changed = _assign([variable for variable in _holding(session.sites, old) if is_chosen(variable[1])], new)
+    changed = _assign(_holding(session.sites, lambda name, value: value == old and is_chosen(name)), new)
     for name in changed:
         if name not in certain:
             session.guess("world-size", name)
     return changed
+
+
+def set_degrees_to_one(session: Session) -> None:
+    """Those that the script hard-codes."""
+    world_size = session.changes.degrees_dividing
+    for namespace, name in _holding(session.sites, lambda name, value: degrees.is_degree(name, value, world_size)):
+        if namespace[name] != 1:
+            degrees.state_rewrite(session, name, namespace[name])
+            namespace[name] = 1
 
 
 def may_rewrite(session: Session, kind: Kind, name: str) -> bool:
@@ -94,8 +104,8 @@ class _Locals(dict[str, Any]):
             ctypes.pythonapi.PyFrame_LocalsToFast(ctypes.py_object(self._frame), ctypes.c_int(0))
 
 
-def _holding(sites: Sites, value: int, holders: Iterable[Any] = ()) -> list[Variable]:
-    """The user's variables and settings that have this value."""
+def _holding(sites: Sites, is_wanted: Callable[[str, int], bool], holders: Iterable[Any] = ()) -> list[Variable]:
+    """The user's variables and settings that hold a whole number, and are wanted by their name and value."""
     found: list[Variable] = []
     seen: set[int] = set()
 
@@ -104,7 +114,7 @@ def _holding(sites: Sites, value: int, holders: Iterable[Any] = ()) -> list[Vari
             return
         seen.add(id(namespace))
         for name, item in list(namespace.items()):
-            if type(item) is int and item == value and isinstance(name, str):
+            if type(item) is int and isinstance(name, str) and is_wanted(name, item):
                 found.append((namespace, name))
             elif not str(name).startswith("__"):
                 for inner in _settings(sites, item):

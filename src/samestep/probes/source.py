@@ -7,9 +7,11 @@ from typing import TypeVar
 from samestep.analysis.joining import Shape, line_up
 from samestep.analysis.samples import batches_per_step, first_step_rows
 from samestep.analysis.shards import Keyed, Shard, Shards, without_trials
+from samestep.analysis.split import Split
 from samestep.recording import reader
 from samestep.recording.events import Backward, Completed, Draw, Epoch, Fetch, Input, Loader, Normalise, Site, Skip
 from samestep.recording.plan import Plan
+from samestep.recording.reader import Process
 from samestep.recording.snapshot import Snapshot
 
 T = TypeVar("T")
@@ -21,13 +23,15 @@ class Source:
         self._plan = plan
         self._rerun = rank is not None
         self.all_ranks = reader.read(Path(plan.source)).ranks
-        self.ranks = self.all_ranks if rank is None else [self.all_ranks[rank]]
+        self._holders = self.all_ranks if rank is None else [self.all_ranks[rank]]
+        self.split = Split(self.all_ranks if rank is None else [Process()])
+        self.ranks = self.split.readers if rank is None else self._holders  # one for each shard of the data
         self.training_passes = {key for process in self.ranks for key in process.training_passes()}
         shards = Shards(self.ranks)
         self._streams = {Input: shards.streams(Input), Draw: shards.streams(Draw), Normalise: shards.streams(Normalise)}
 
     def snapshot(self, step: int) -> Snapshot:
-        return Snapshot(self.ranks, step)
+        return Snapshot(self._holders, step)
 
     def _by_shard(self, kind: type[Keyed], step: int, key: str) -> dict[Shard, list[Keyed]]:
         return self._streams[kind].get((step, key), {})  # type: ignore[attr-defined]
@@ -60,6 +64,11 @@ class Source:
         if self._plan.changes.first_shard:
             return by_shard[:1]
         return by_shard[::-1] if self._plan.changes.reverse else by_shard
+
+    def rows_given(self, step: int) -> set[int]:
+        """A digest of each row of every rank's inputs and targets."""
+        inputs = (entry for rank in self._holders for entry in rank.of(Input, step))
+        return {row for entry in inputs if entry.rows is not None for row in entry.rows.tolist()}
 
     def num_backwards(self, step: int) -> int:
         return len(self.ranks[0].of(Backward, step))

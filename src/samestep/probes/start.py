@@ -13,6 +13,7 @@ import wrapt
 
 from samestep.probes import patch
 from samestep.probes.cluster.lookups import note_lookups
+from samestep.probes.degrees import Degrees
 from samestep.probes.hidden_gpus import hide_gpus
 from samestep.probes.holding import Hold
 from samestep.probes.protection.install import protect
@@ -54,6 +55,10 @@ if PLAN_VARIABLE in os.environ:
             stream.reconfigure(write_through=False, line_buffering=True)
     protect(HOLD.plan, lambda text: _session().note("altered", text))
     note_lookups(_session)
+    if HOLD.plan.changes.degrees_dividing:
+        DEGREES = Degrees(HOLD.plan.changes.degrees_dividing, _session)
+        DEGREES.rewrite_command()
+        patch.apply(DEGREES.patches())
     if HOLD.plan.device == "cpu":
         hide_gpus()
     wrapt.register_post_import_hook(_probe, "torch")

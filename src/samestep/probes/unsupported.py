@@ -5,14 +5,9 @@ from typing import Any
 from samestep.probes.patch import Patch
 from samestep.probes.session import Session
 
-SPLIT = "splits the model, and samestep checks data parallelism only"
 ONE_MACHINE = "is not supported. Check the script with MirroredStrategy, which takes the same step on one machine"
 DISTRIBUTE = "tensorflow.python.distribute"
 REASONS = {
-    ("deepspeed", "initialize"): "DeepSpeed updates weights in its own engine, out of samestep's sight",
-    ("torch.distributed.fsdp", "FullyShardedDataParallel.__init__"): "FSDP1 flattens parameters (fully_shard works)",
-    ("torch.distributed.tensor.parallel", "parallelize_module"): f"tensor parallelism {SPLIT}",
-    ("torch.distributed.pipelining", "PipelineStage.__init__"): f"pipeline parallelism {SPLIT}",
     ("torch.cuda", "CUDAGraph.capture_begin"): "a CUDA graph replays ops out of samestep's sight",
     **{
         (f"horovod.{module}", "init"): "Horovod communicates outside the framework, out of samestep's sight"

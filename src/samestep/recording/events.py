@@ -24,7 +24,7 @@ Kind = Literal["parameter", "frozen", "buffer", "running-statistic", "gradient",
 NoteKind = Literal[
     "altered", "unchecked", "unsupported", "estimate", "library", "widened", "not-rewritten", "half", "lookup"
 ]
-GuessKind = Literal["batch-size", "world-size", "input", "draw"]
+GuessKind = Literal["batch-size", "world-size", "degree", "input", "draw"]
 # Where a weight's first values came from. `copied` are random ones that replaced the tensor's own random start.
 Origin = Literal["drawn", "copied", "constant", "loaded"]
 Stage = Literal["dataset", "collate"]
@@ -94,6 +94,12 @@ class Piece:
 
     whole: tuple[int, ...]  # that tensor's shape
     start: tuple[int, ...]  # the index of the first value
+    # For each axis, the start and length of each stretch that the rank holds. Empty if the values are one block.
+    stretches: tuple[tuple[tuple[int, int], ...], ...] = ()
+    flat: bool = False  # the values are a stretch of the flattened tensor, and `start` counts in that
+    term: int = 0  # pieces in one place with different numbers here are no copies: the tensor is their sum
+    share: float = 1.0  # the factor on this term
+    assumed: bool = False  # nothing showed in which order the ranks' pieces lie
 
 
 @dataclass(frozen=True)
@@ -184,6 +190,32 @@ class State(Event):
     unread: tuple[str, ...] = ()  # after the update: those that no forward pass of the step read as it found them
     edited: tuple[str, ...] = ()  # after the update: those that the script wrote to itself, since the step began
     origins: dict[str, Origin] = field(default_factory=dict)  # before the first update
+    tied: dict[str, str] = field(default_factory=dict)  # before the first update: a tensor's other names, and its own
+
+
+@dataclass(frozen=True)
+class Usage(Event):
+    """What the first forward pass did with a weight's output features, which shows how a shard of them is laid out.
+
+    made: a product gave them. whole: another product took them all. stretch: `length` of them were cut out, from
+    `start`. view: such a stretch was given the `shape`. reordered, gathered: they were indexed, or sent to other ranks.
+    joined: the weight's input was put together from stretches whose lengths are `shape`. picked: it was indexed.
+    """
+
+    weight: str
+    axis: int  # of the weight
+    how: Literal["stretch", "view", "whole", "made", "joined", "reordered", "gathered", "picked"]
+    start: int = 0
+    length: int = 0
+    shape: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True)
+class Activation(Event):
+    """A tensor that another rank sent enters a model, and wants a gradient: this rank is a later pipeline stage."""
+
+    sender: int
+    site: Site | None
 
 
 @dataclass(frozen=True)
@@ -445,6 +477,8 @@ class Update(Event):
     by_hand: bool = False  # there is no optimizer: the script writes to the weights itself
     stored: tuple[str, ...] = ()  # the gradients that lie in the store
     group_sizes: tuple[int, ...] = ()
+    # The weights of which the rank computed with a part only. FSDP and ZeRO gather theirs first, so they have none.
+    slices: dict[str, Piece] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -500,6 +534,7 @@ class Collective(Event):
     path: tuple[int, ...] = ()  # the ModuleCalls of this step since its previous collective
     in_backward: bool = False
     equal_sizes: bool = False  # a gather of the kind that takes as many values from every rank
+    in_forward: bool = False  # of a model
 
     @property
     def is_reduction(self) -> bool:
@@ -514,6 +549,28 @@ class Completed(Event):
     number: int
     checksum: np.ndarray | None = None
     digests: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Transfer(Event):
+    """A rank posts a send or a receive. The `number`-th send to a peer meets that peer's `number`-th receive."""
+
+    group: str
+    peer: int | None  # None if it receives from any rank
+    sends: bool
+    number: int
+    size: int
+    dtype: str
+    site: Site | None
+    in_forward: bool = False  # of a model
+
+
+@dataclass(frozen=True)
+class Awaits(Event):
+    """A rank begins to wait for the `index`-th Transfer that it posted. With None, it has stopped waiting."""
+
+    index: int | None
+    site: Site | None = None
 
 
 @dataclass(frozen=True)

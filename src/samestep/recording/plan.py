@@ -27,6 +27,7 @@ class Changes:
     own_length: bool = False  # len(loader) is left as it is
     row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
     also_rewrite: list[str] = field(default_factory=list)  # variables that may hold the batch size
+    degrees_dividing: int = 0  # settings such as --tp become 1, if they divide this number of ranks
 
     # Controls for the reference's guesses.
     leave_alone: list[str] = field(default_factory=list)  # variables that are not rewritten
@@ -100,6 +101,7 @@ class Plan:
     snapshot_states: tuple[str, ...] = ()
     snapshot_optimizer: int = 0
     snapshot_stand_ins: tuple[int, ...] = ()  # the ranks that are given another rank's part
+    placement: str = ""  # where the ranks' plain tensors lie in one device's model: see placement.py
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported
 

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from samestep.recording import names
 from samestep.recording.events import (
     Epoch,
     Fetch,
@@ -25,12 +26,13 @@ class Snapshot:
     step: int
 
     def weights(self, model: str, moment: Moment) -> list[dict[str, Value]]:
-        """Each rank's parameters and buffers, or nothing if the model was not used then."""
+        """The parameters and buffers of each rank that used the model then. A pipeline's stages are parts of one."""
         found = []
         for rank in self.ranks:
-            states = [state for state in rank.of(State, self.step) if (state.moment, state.model) == (moment, model)]
-            found += [state.values for state in states[-1:]]
-        return found
+            states = {state.model: state for state in rank.of(State, self.step) if state.moment == moment}.values()
+            values = {name: value for state in states for name, value in state.values.items()}
+            found.append({name: value for name, value in values.items() if names.model_of(name) == model})
+        return [values for values in found if values]
 
     @property
     def optimizer_state(self) -> list[OptimizerState]:

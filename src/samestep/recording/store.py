@@ -12,6 +12,7 @@ from samestep.recording.events import MAX_ROWS, Blob
 MAPPED_BYTES = 1 << 20  # a larger tensor is mapped, which saves a copy. Each mapping holds a file open
 LARGE_ODD_NUMBER = 0x9E3779B97F4A7C15
 UNFINISHED = ".part"
+STORE = "tensors"  # its folder, in that of a check
 
 
 def raw_bytes(array: np.ndarray) -> np.ndarray:
@@ -72,6 +73,9 @@ class Store:
         """For when a run is over, so that the next one writes these values again."""
         for path in self.folder.glob(f"*{UNFINISHED}"):
             path.unlink()
+
+    def has(self, blob: Blob) -> bool:
+        return (self.folder / blob.digest).exists()
 
     def get_bytes(self, name: str) -> bytes:
         return (self.folder / name).read_bytes()

@@ -31,7 +31,7 @@ def finding_as_text(finding: Finding) -> str:
 
 def styled(report: Report) -> Text:
     blocks = [
-        [_line(report.summary)] if report.summary else [],
+        [_line(text) for text in (report.summary, report.layout and f"split: {report.layout}") if text],
         *map(_finding, report.findings),
         *_charts(report),
         _titled("the output ends:", report.script_output.splitlines()),

@@ -121,7 +121,7 @@ def _reads_a_statistic(evidence: Evidence, op: Op) -> bool:
     """A statistic that is read out of its tensor comes back as a plain number."""
     by_rank = {
         tuple(read.values for read in rank.of(Read, op.step) if str(read.site) == str(op.site))
-        for rank in evidence.ranks
+        for rank in evidence.readers
     }
     return len(by_rank) > 1
 

@@ -115,6 +115,6 @@ RULE: Rule = Rule(
     50,
     "collectives",
     check,
-    occasions=Occasion.CHECK | Occasion.PAUSE | Occasion.STANDSTILL,
+    occasions=Occasion.CHECK | Occasion.OTHER_MODEL | Occasion.PAUSE | Occasion.STANDSTILL,
     parts_the_ranks=True,
 )

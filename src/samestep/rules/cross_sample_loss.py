@@ -83,10 +83,10 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
 
 def _keeps_only_its_share(evidence: Evidence, gap: Gap) -> Finding | None:
     """Every rank computes the whole loss, and differentiates it through its own samples alone."""
-    if len({_loss(rank, gap.step) for rank in evidence.ranks}) > 1:
+    if len({_loss(rank, gap.step) for rank in evidence.readers}) > 1:
         return None
     factor = fit.common_factor(gap)
-    if factor is None or not fit.is_factor(factor.value * evidence.world_size, 1):
+    if factor is None or not fit.is_factor(factor.value * len(evidence.readers), 1):
         return None
     note = proof("adding the other ranks' share", gap.size, gap.size_after(factor.corrected))
     return _dropped(evidence, gap.step, gap.names, note, confirmed=True)

@@ -34,11 +34,14 @@ SAME_ORDER = (
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
+    if len(evidence.readers) == 1 < evidence.world_size:
+        yield Passed(TOPIC)  # all ranks work on the same samples
+        return
     if len(evidence.first_epoch) < 2:
         result = _same_inputs(evidence)
         yield (_in_rows(evidence) or result) if isinstance(result, Passed) else result
         return
-    others = [passes for passes in samples.read_alongside(evidence.ranks) if not samples.is_one_batch(passes[0])]
+    others = [passes for passes in samples.read_alongside(evidence.readers) if not samples.is_one_batch(passes[0])]
     for passes in [evidence.first_epoch, *others]:
         result = _in_passes(evidence, passes)
         if isinstance(result, Finding) and others:
@@ -51,10 +54,10 @@ def check(evidence: Evidence) -> Iterator[Result]:
 
 
 def _in_later_passes(evidence: Evidence, audited: set[int]) -> Iterator[Result]:
-    for passes in samples.later_passes(evidence.ranks):
+    for passes in samples.later_passes(evidence.readers):
         if samples.is_one_batch(passes[0]) or passes[0].epoch.step >= evidence.agreement.sound_until:
             continue
-        if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
+        if samples.is_sliced(evidence.readers, passes[0].epoch.key):
             continue  # the rows of all steps were looked at already
         result = _in_passes(evidence, passes)
         if isinstance(result, Finding) and result.severity == "error":
@@ -70,13 +73,14 @@ def _in_rows(evidence: Evidence) -> Finding | None:
     found = overlap.find(evidence.side_by_side(Input))
     if found is None:
         return None
-    (one, other), word = found.shards, evidence.shards.word
+    shards = tuple(map(evidence.rank_of, found.shards)) if evidence.world_size > 1 else found.shards
+    (one, other), word = shards, evidence.shards.word
     cut = found.first.cut_at or found.first.taken_at
     return Finding(
         RULE.cause,
         f"{found.num_shared} of the {found.num_read} samples that {word} {one} trains on go to {word} {other} too",
         step=found.first.step,
-        ranks=found.shards if evidence.world_size > 1 else (),
+        ranks=shards if evidence.world_size > 1 else (),
         locations=at(
             (cut, "cuts out this shard's samples"),
             (evidence.code.index_set_at(cut), "says where"),
@@ -89,12 +93,12 @@ def _in_rows(evidence: Evidence) -> Finding | None:
 
 
 def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
-    if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
+    if samples.is_sliced(evidence.readers, passes[0].epoch.key):
         return _in_rows(evidence) or Passed(TOPIC)
-    cover = coverage(passes, evidence.ranks, evidence.one)
+    cover = coverage(passes, evidence.readers, evidence.one)
     if cover and cover.is_as_varied_as_one_device:
         return Passed(TOPIC)
-    if twins := _twins(passes):
+    if twins := tuple(map(evidence.rank_of, _twins(passes))):
         message = f"{rank_list(twins)} read the same samples in the same order"
         return replace(_error(evidence, passes, message), ranks=twins)
     if cover is None:
@@ -193,14 +197,17 @@ def _error(evidence: Evidence, passes: list[samples.Pass], message: str) -> Find
 def _in_other_orders(evidence: Evidence, passes: list[samples.Pass]) -> Finding | None:
     """Shards of different indices still overlap if each rank has put the dataset in an order of its own."""
     moved = dataset_order.reshuffle(passes)
+    other = evidence.rank_of(moved.rank if moved else 1)
     if moved:
-        message = f"ranks 0 and {moved.rank} hold the dataset in different orders, so their shards overlap"
+        message = f"ranks 0 and {other} hold the dataset in different orders, so their shards overlap"
         note = (
             f"among their first samples, {moved.num_moved} lie at other indices, "
             f"and both ranks read {moved.num_read_twice} of those in one epoch"
         )
     elif dataset_order.may_be_reshuffled(passes):
-        message = "the sampler splits the dataset by index, but ranks 0 and 1 hold other samples at the same index"
+        message = (
+            f"the sampler splits the dataset by index, but ranks 0 and {other} hold other samples at the same index"
+        )
         note = "if those are the same samples in two orders, the shards overlap. The dataset is too large to tell"
     else:
         return None
@@ -210,7 +217,7 @@ def _in_other_orders(evidence: Evidence, passes: list[samples.Pass]) -> Finding 
         message,
         "error" if moved and moved.num_read_twice else "warning",
         step=epoch.step,
-        ranks=(0, moved.rank if moved else 1),
+        ranks=(0, other),
         locations=at(*unlabelled(epoch.sites[:2]), (evidence.landmark("shuffle"), "may give each rank another order")),
         notes=(note,),
         help=SAME_ORDER,

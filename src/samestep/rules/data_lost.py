@@ -17,16 +17,16 @@ LOST = "samples that no rank reads"
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
-    if evidence.world_size == 1:
+    if len(evidence.readers) == 1:
         yield Passed()  # towers cut up batches that one loader has read
     elif evidence.first.of(Pipeline):
         yield from _in_pipelines(evidence)
     elif not evidence.first_epoch:
         yield Skipped(LOST, NO_LOADER)
     else:
-        for passes in [evidence.first_epoch, *samples.read_alongside(evidence.ranks)]:
+        for passes in [evidence.first_epoch, *samples.read_alongside(evidence.readers)]:
             yield _in_passes(evidence, passes)
-        for passes in samples.later_passes(evidence.ranks):
+        for passes in samples.later_passes(evidence.readers):
             result = _in_passes(evidence, passes)
             if isinstance(result, Finding) and result.severity == "error":
                 yield result
@@ -54,11 +54,11 @@ def _in_pipelines(evidence: Evidence) -> Iterator[Result]:
 
 
 def _in_passes(evidence: Evidence, passes: list[samples.Pass]) -> Result:
-    if samples.is_sliced(evidence.ranks, passes[0].epoch.key):
+    if samples.is_sliced(evidence.readers, passes[0].epoch.key):
         return Passed()  # every rank reads all that one device does
     if evidence.one is None:
         return Skipped(LOST, NO_REFERENCE)
-    cover = coverage(passes, evidence.ranks, evidence.one)
+    cover = coverage(passes, evidence.readers, evidence.one)
     if cover is None or cover.on_one_device is None:
         return Skipped(LOST, "the samples of a whole epoch could not be listed")
     together, alone = cover.on_all_ranks.num_distinct, cover.on_one_device.num_distinct

@@ -17,8 +17,8 @@ MIN_SAMPLES = 8  # fewer could come in the same order by chance
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
-    by_rank = [pair for rank in evidence.ranks if (pair := samples.two_epochs(rank))]
-    if len(by_rank) < evidence.world_size:
+    by_rank = [pair for rank in evidence.readers if (pair := samples.two_epochs(rank))]
+    if len(by_rank) < len(evidence.readers):
         why = "only one epoch seen" if evidence.first.training_passes() else NO_LOADER
         yield Skipped("epoch order and the end of an epoch", why)
     elif all(_repeats(*pair) for pair in by_rank):

@@ -23,7 +23,7 @@ Rows = tuple[tuple[str, ...], ...]
 def check(evidence: Evidence) -> Iterator[Result]:
     passes = evidence.first_epoch
     censuses = [entry.census for entry in passes if entry.census and entry.census.samples]
-    if evidence.world_size == 1:
+    if len(evidence.readers) == 1:
         yield Passed()  # towers share one dataset
     elif not passes:
         yield Skipped(ENCODING, NO_LOADER)
@@ -41,12 +41,12 @@ def _compare(evidence: Evidence, censuses: list[Census]) -> Result:
         compared = list(_compare_fields(census.samples, baseline.samples, rank, len(censuses)))
         all_matched &= bool(compared) or census.samples == baseline.samples
         for field, num_different, num_matched in (entry for entry in compared if entry.num_different):
-            epoch = evidence.first_epoch[rank].epoch
+            epoch, own = evidence.first_epoch[rank].epoch, evidence.rank_of(rank)
             return Finding(
                 RULE.cause,
-                f"field {field} of {num_different} of {num_matched} samples is not the same on rank {rank} as {where}",
+                f"field {field} of {num_different} of {num_matched} samples is not the same on rank {own} as {where}",
                 step=epoch.step,
-                ranks=(rank,),
+                ranks=(own,),
                 subjects=(f"field {field}",),
                 locations=at(
                     (census.site, "hands out the sample"),

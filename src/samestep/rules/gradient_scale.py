@@ -58,13 +58,13 @@ def _of_one_term(evidence: Evidence) -> Finding | None:
     """A term that has another fault, and is then scaled along with a sum."""
     for gap in evidence.gaps:
         found = evidence.divergence_at(gap.step)
-        if found and found.added_to_a_sum and scales.line_that_scales(evidence, gap.step, evidence.world_size):
+        if found and found.added_to_a_sum and scales.line_that_scales(evidence, gap.step, len(evidence.readers)):
             return _unbalanced_terms(evidence, gap, found.added_to_a_sum.reference, None)
     return None
 
 
 def _unbalanced_terms(evidence: Evidence, gap: Gap, added: Op, summed_at: Site | None) -> Finding:
-    count = evidence.world_size
+    count = len(evidence.readers)
     if scaled_at := scales.line_that_scales(evidence, gap.step, count):
         message = f"a term of the loss counts {count} times as much as on one device"
         places = [(added.site, "adds a mean to one rank's share of a sum"), (scaled_at, f"scales both by {count}")]

@@ -51,7 +51,7 @@ def _against_one_device(evidence: Evidence) -> Result:
         locations=at(
             (replicas.in_use(one, 1)[name].written_at, "sets them on one device only"),
             (evidence.landmark("wrap", 1), "wraps the model, which changes its tensors' names"),
-            (replicas.in_use(evidence.first, 1)[name].written_at, "gives them the values that the ranks keep"),
+            (evidence.values_at(1, *replicas.MOMENTS)[name].written_at, "gives them the values that the ranks keep"),
         ),
         help="load the weights into the bare model, before it is wrapped or sharded, and look at the keys left over",
         variant="not-loaded",

@@ -50,7 +50,7 @@ def _left_out(evidence: Evidence) -> Iterator[Finding]:
     evaluated = (call.key for calls in scores.evaluations(evidence.first).values() for call in calls)
     training = set(evidence.first.training_passes())
     for key in (key for key in dict.fromkeys(evaluated) if key not in training):
-        passes = samples.passes(evidence.ranks, key)
+        passes = samples.passes(evidence.readers, key)
         alone = samples.find_pass(evidence.one, key) if evidence.one else None
         counts = coverage.distinct_indices(passes, alone) if alone else None
         if counts and counts[0] < counts[1] and passes[0].epoch.step < evidence.agreement.sound_until:
@@ -129,8 +129,8 @@ def _times_off(entry: Difference) -> float:
 def _padded_evaluations(evidence: Evidence) -> Iterator[tuple[EpochEnd, list[samples.Pass]]]:
     training = set(evidence.first.training_passes())
     for end in evidence.first.of(EpochEnd):
-        passes = samples.passes(evidence.ranks, end.key)
-        on_all_ranks = len(passes) >= max(2, evidence.world_size)
+        passes = samples.passes(evidence.readers, end.key)
+        on_all_ranks = len(passes) >= max(2, len(evidence.readers))
         if end.key in training or not on_all_ranks or end.step >= evidence.agreement.sound_until:
             continue
         indices, size = _indices(passes), passes[0].epoch.dataset_size or 0
@@ -157,7 +157,7 @@ def _padding(evidence: Evidence, one: Process, end: EpochEnd, passes: list[sampl
     )
     if any(entry.skipped for entry in passes):
         return finding  # we cut it short, so its scores say nothing
-    changed = _changed([_scores(rank, end.key, shared_only=True) for rank in evidence.ranks], _scores(one, end.key))
+    changed = _changed([_scores(rank, end.key, shared_only=True) for rank in evidence.readers], _scores(one, end.key))
     if changed is None:
         return None
     locations = at(*pads, changed, *unlabelled(epoch.sites))

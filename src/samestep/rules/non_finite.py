@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 from samestep.analysis import gradients, non_finite, op_kinds, replicas
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.shards import Shards
 from samestep.experiments import tracing
 from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Passed, Result, Skipped
@@ -113,7 +114,7 @@ def _origin(evidence: Evidence, step: int) -> tuple[Op, int] | None:
 
 
 def at_its_origin(evidence: Evidence, finding: Finding, op: Op, rank: int) -> Finding:
-    where = f"in {evidence.shards.name(rank, op)}'s {op.direction} pass"
+    where = f"in {Shards(evidence.ranks).name(rank, op)}'s {op.direction} pass"
     if evidence.watched:  # only the tensors that the backward pass keeps were seen
         layer = f", at or after {op.module}" if op.module else ""
         holder = op.name if " " in op.name else f"the result of {op.name}"  # "the data" is no op

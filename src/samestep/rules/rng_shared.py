@@ -36,7 +36,7 @@ def check(evidence: Evidence) -> Iterator[Result]:
     yield from _in_loaders(evidence)
     if not evidence.recording.everywhere(Draw):
         yield Passed()
-    elif samples.gpu_seeds_differ(evidence.ranks):
+    elif samples.gpu_seeds_differ(evidence.readers):
         yield Skipped(
             "noise that ranks share", "their GPU seeds differ, and virtual GPUs draw from the CPU's generator"
         )
@@ -49,11 +49,11 @@ def check(evidence: Evidence) -> Iterator[Result]:
 
 
 def _in_loaders(evidence: Evidence) -> Iterator[Finding]:
-    by_pass = [evidence.first_epoch, *samples.read_alongside(evidence.ranks), *samples.later_passes(evidence.ranks)]
-    for noisy in evidence.first.of(Noisy) if evidence.world_size > 1 else []:
+    by_pass = [evidence.first_epoch, *samples.read_alongside(evidence.readers), *samples.later_passes(evidence.readers)]
+    for noisy in evidence.first.of(Noisy) if len(evidence.readers) > 1 else []:
         over_it = [passes for passes in by_pass if passes and passes[0].epoch.dataset == noisy.dataset]
         # Ranks that each keep a part of one batch must build it alike.
-        if not over_it or samples.is_sliced(evidence.ranks, over_it[0][0].epoch.key):
+        if not over_it or samples.is_sliced(evidence.readers, over_it[0][0].epoch.key):
             continue
         if generators := _shared_generators(over_it[0], noisy):
             yield _loader_finding(evidence, over_it[0][0].epoch, noisy, generators)

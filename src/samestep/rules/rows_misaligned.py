@@ -27,7 +27,7 @@ def _has_misaligned_inputs(evidence: Evidence) -> bool:
 
 def _counts_its_own_rows(evidence: Evidence) -> bool:
     positions = evidence.divergence.positions if evidence.divergence else None
-    if positions is None or evidence.world_size == 1:
+    if positions is None or evidence.world_size == 1 or evidence.split.shares_work:
         return False
     return bool(positions.reference.stored) and len(positions.reference.output.shape) == 1
 
@@ -136,7 +136,7 @@ def _wrong_axis(evidence: Evidence, gap: Gap, found: Divergence) -> Finding | No
     fetch = evidence.first.last(Fetch, gap.step)
     if fetch is None or any(call.kind == "all_gather" for call in evidence.first.of(Collective, gap.step)):
         return None
-    hold_every_sample = evidence.world_size == 1 or samples.is_sliced(evidence.ranks, fetch.key)
+    hold_every_sample = len(evidence.readers) == 1 or samples.is_sliced(evidence.readers, fetch.key)
     inputs = _first_matched_input(evidence, gap.step)
     if not hold_every_sample or inputs is None:
         return None

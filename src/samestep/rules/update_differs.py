@@ -83,7 +83,7 @@ def _variant(evidence: Evidence, worst: Mismatch) -> str:
         return "groups"
     if not worst.on_ranks.any():
         return "unmoved"
-    return "pieces" if replicas.values_at(evidence.first, worst.step, "updated")[worst.name].piece else ""
+    return "pieces" if evidence.values_at(worst.step, "updated")[worst.name].piece else ""
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
@@ -91,7 +91,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     one = evidence.comparison.one
     if one is None:
         return None
-    on_ranks, alone = replicas.in_use(evidence.first, gap.step), replicas.in_use(one, gap.step)
+    on_ranks, alone = evidence.values_at(gap.step, *replicas.MOMENTS), replicas.in_use(one, gap.step)
     left_by_ranks = [name for name in gap.names if _is_left_out(name, gap.ranks, on_ranks)]
     left_by_one = [name for name in gap.names if name in on_ranks and _is_left_out(name, [gap.reference], alone)]
     if left_by_ranks:

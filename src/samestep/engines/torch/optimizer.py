@@ -1,4 +1,4 @@
-"""Any torch.optim.Optimizer, with its closures and GradScaler."""
+"""Any torch.optim.Optimizer, with its closures and GradScaler. A flat parameter of FSDP1 counts as its weights."""
 
 import gc
 from collections.abc import Mapping
@@ -12,8 +12,8 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from samestep.engines.lifecycle import Lifecycle
 from samestep.engines.protocol import Engine, Naming, Slots, Unscaling
 from samestep.probes.patch import Original, Patch
-from samestep.probes.torch import compat
-from samestep.probes.torch.tensors import from_array, overwrite, tensors_in, to_array
+from samestep.probes.torch import compat, flat_parameters, placing
+from samestep.probes.torch.tensors import from_array, overwrite, own_part, tensors_in, to_array
 from samestep.recording.events import GroupSettings
 
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -46,6 +46,7 @@ def attach(lifecycle: Lifecycle) -> list[Patch]:
     return [
         Patch("torch.optim", "Optimizer.add_param_group", add_group),
         Patch(compat.SCALER, "GradScaler.step", scaled_step),
+        *flat_parameters.patches(),
     ]
 
 
@@ -57,14 +58,22 @@ def existing(naming: Naming) -> list[Engine]:
 
 class TorchOptimizer(Engine):
     def parameters(self) -> list[torch.Tensor]:
-        return [parameter for group in self.optimizer.param_groups for parameter in group["params"]]
+        return [weight for group in self.optimizer.param_groups for weight in _weights_in(group)]
 
     def gradients(self) -> dict[str, torch.Tensor]:
-        return {name: weight.grad for name, weight in self.weights().items() if weight.grad is not None}
+        found = {name: flat_parameters.gradient_of(weight) for name, weight in self.weights().items()}
+        return {name: gradient for name, gradient in found.items() if gradient is not None}
 
     def state(self) -> dict[str, Slots]:
-        held = self.optimizer.state
-        return {name: _flattened(held[weight]) for name, weight in self.weights().items() if held.get(weight)}
+        found = {name: self._slots(weight) for name, weight in self.weights().items()}
+        return {name: slots for name, slots in found.items() if slots}
+
+    def _slots(self, weight: torch.Tensor) -> Slots:
+        if fragment := flat_parameters.fragment_of(weight):
+            held = _flattened(self.optimizer.state.get(fragment.holder, {}))
+            return {slot: fragment.part_of(value) for slot, value in held.items()}
+        held = _flattened(self.optimizer.state.get(weight, {}))
+        return {slot: placing.mark_like(weight, value) for slot, value in held.items()}
 
     def settings(self) -> GroupSettings:
         return tuple(_numbers(group) for group in self.optimizer.param_groups)
@@ -73,7 +82,7 @@ class TorchOptimizer(Engine):
         return tuple(_numbers(_on_host(group)) for group in self.optimizer.param_groups)
 
     def group_sizes(self) -> tuple[int, ...]:
-        return tuple(len(group["params"]) for group in self.optimizer.param_groups)
+        return tuple(len(_weights_in(group)) for group in self.optimizer.param_groups)
 
     def unscaling(self) -> Unscaling:
         """GradScaler sets these two on a fused optimizer, for the length of its step."""
@@ -97,6 +106,8 @@ class TorchOptimizer(Engine):
     def _load_state(self, state: Mapping[str, Slots]) -> bool:
         weights = self.weights()
         if not state.keys() <= weights.keys() or self._keeps_state_elsewhere():
+            return False
+        if any(map(flat_parameters.fragment_of, weights.values())):
             return False
         fitted = {name: self._fit(weight, state.get(name, {})) for name, weight in weights.items()}
         if any(value is None for slots in fitted.values() for value in slots.values()):
@@ -151,6 +162,10 @@ class TorchOptimizer(Engine):
         return tensor
 
 
+def _weights_in(group: Group) -> list[torch.Tensor]:
+    return [weight for held in group["params"] for weight in flat_parameters.weights_in(held)]
+
+
 def _flattened(slots: Mapping[Any, Any]) -> Slots:
     """A list, such as LBFGS's history, shows its tensors, and is marked as something that cannot be loaded."""
     found: dict[str, Any] = {}
@@ -170,11 +185,10 @@ def _own_rows(array: np.ndarray, held: Any, weight: torch.Tensor) -> np.ndarray 
         return None
     like = held if replaces else weight
     rows = compat.local(like)
-    first_row = compat.first_row(like)
     if array.shape == rows.shape:
         return array
-    if first_row is not None and array.shape == like.shape:
-        return array[first_row : first_row + len(rows)]
+    if (part := own_part(like, array)).shape == rows.shape:
+        return part
     # A counter, or a factor such as Adafactor's. How a factor would be sharded is not known.
     has_own_shape = not replaces and (not array.ndim or rows is weight)
     return array if has_own_shape else None

@@ -68,7 +68,10 @@ def group_of(boxed: Any) -> Any:
 
 
 def describe_group(boxed: Any) -> tuple[str, tuple[int, ...]]:
-    group = group_of(boxed)
+    return describe_unboxed(group_of(boxed))
+
+
+def describe_unboxed(group: Any) -> tuple[str, tuple[int, ...]]:
     return name_of(group), tuple(dist.get_process_group_ranks(group))
 
 
@@ -114,6 +117,17 @@ def before_method_of_work(name: str, react: Callable[[Any], None]) -> None:
         return real(work, *args, **kwargs)
 
     setattr(dist.Work, name, method)
+
+
+def around_waiting(run: Callable[[Any, Callable[[], Any]], Any]) -> None:
+    """`run` is given each handle that is waited for, and the call that waits."""
+    real = dist.Work.wait
+    dist.Work.wait = lambda work, *args, **kwargs: run(work, lambda: real(work, *args, **kwargs))
+
+
+def group_named(name: Any) -> Any:
+    """A functional collective names its group."""
+    return dist.distributed_c10d._resolve_process_group(name) if isinstance(name, str) else name
 
 
 def finished_work(result: list[torch.Tensor]) -> Any:

@@ -5,11 +5,11 @@ import sys
 import threading
 from abc import ABCMeta
 from collections import OrderedDict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache
 from types import CodeType
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -45,6 +45,7 @@ MAP_FETCH = "torch.utils.data._utils.fetch", "_MapDatasetFetcher.fetch"
 LOADER_ITERATOR = "torch.utils.data.dataloader", "_BaseDataLoaderIter"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
+AWAITED_TENSOR = "AsyncCollectiveTensor"  # what a functional collective returns
 DATA_ATTRIBUTE = torch.Tensor.data  # a function mode sees `tensor.data = ...` as a method of this
 
 without_function_modes = torch._C.DisableTorchFunction
@@ -136,23 +137,54 @@ def leave_modes() -> None:
         _python_dispatch._pop_mode()
 
 
-def local(tensor: torch.Tensor) -> torch.Tensor:
-    """This rank's part of a DTensor; any other tensor itself."""
-    return getattr(tensor, "_local_tensor", tensor)
+class ZeroPartition(NamedTuple):
+    whole: tuple[int, ...]
+    start: int
+    length: int  # without padding
+    is_part: bool  # if not, the one rank holds all of it
 
 
-def first_row(tensor: torch.Tensor) -> int | None:
-    """The first of this rank's rows in a tensor that FSDP2 shards, or None if it is whole."""
-    axes = [axis for axis, placement in enumerate(getattr(tensor, "placements", ())) if placement.is_shard()]
-    if not axes or tensor.device_mesh.size(axes[0]) == 1:
+def zero_partition(tensor: torch.Tensor) -> ZeroPartition | None:
+    """For a parameter that DeepSpeed's ZeRO stage 3 has partitioned."""
+    if getattr(tensor, "ds_tensor", None) is None:
         return None
-    rows_per_rank = -(-len(tensor) // tensor.device_mesh.size(axes[0]))
-    return min(len(tensor), rows_per_rank * tensor.device_mesh.get_local_rank(axes[0]))
+    each, group = tensor.ds_tensor.ds_numel, tensor.ds_process_group
+    start = min(tensor.ds_numel, each * dist.get_rank(group))
+    is_part = dist.get_world_size(group) > 1
+    return ZeroPartition(tuple(tensor.ds_shape), start, min(each, tensor.ds_numel - start), is_part)
+
+
+def is_managed_by_zero(parameter: torch.Tensor) -> bool:
+    return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
+
+
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This rank's part of a DTensor or of a partitioned parameter; any other tensor itself."""
+    if type(tensor) is torch.Tensor:
+        return tensor
+    if partition := zero_partition(tensor):
+        with unobserved():
+            values = tensor.ds_tensor[: partition.length]
+            return values if partition.is_part else values.view(partition.whole)
+    tensor = getattr(tensor, "_local_tensor", tensor)
+    return tensor.elem if type(tensor).__name__ == AWAITED_TENSOR else tensor
+
+
+def communicates(kinds: Iterable[type]) -> bool:
+    """Whether an op on tensors of these types may start collectives, or wait for one."""
+    return any(kind.__name__ in ("DTensor", AWAITED_TENSOR) for kind in kinds)
+
+
+def is_pretending() -> bool:
+    """Whether ops run on fake tensors, as they do while DTensor works out a result's shape."""
+    return hasattr(torch._C, "_TorchDispatchModeKey") and bool(
+        torch._C._get_dispatch_mode(torch._C._TorchDispatchModeKey.FAKE)
+    )
 
 
 def laid_out_like(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
     """This rank's rows as a DTensor with the layout of `whole`, if that is one. No collective is issued."""
-    if local(whole) is whole:
+    if not hasattr(whole, "placements"):
         return rows
     from torch.distributed.tensor import DTensor  # slow to import, and loaded already if there is such a tensor
 
@@ -161,12 +193,6 @@ def laid_out_like(whole: torch.Tensor, rows: torch.Tensor) -> torch.Tensor:
 
 def copy_of(tensor: torch.Tensor) -> torch.Tensor:
     return laid_out_like(tensor, local(tensor).clone())
-
-
-def is_row_sharded_only(tensor: torch.Tensor) -> bool:
-    """False for layouts that mean tensor parallelism or hybrid sharding."""
-    placements = getattr(tensor, "placements", ())
-    return len(placements) <= 1 and all(entry.is_replicate() or entry.is_shard(0) for entry in placements)
 
 
 def has_values(tensor: torch.Tensor) -> bool:

@@ -13,11 +13,13 @@ from samestep.probes.session import Session
 from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.alter.batch_size import Widener
 from samestep.probes.torch.alter.data_parallel import DataParallel
+from samestep.probes.torch.alter.deepspeed import deepspeed
 from samestep.probes.torch.alter.devices import Devices, ExistingDevices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
 from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
 from samestep.probes.torch.alter.float32 import in_float32
+from samestep.probes.torch.alter.fsdp1 import fsdp1
 from samestep.probes.torch.alter.gathering import differentiable_gather
 from samestep.probes.torch.alter.libraries import libraries
 from samestep.probes.torch.alter.lightning_epochs import lightning_epochs
@@ -54,6 +56,8 @@ from samestep.probes.torch.observe.spoilt import Spoilt
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.steps import StepCounter, Steps
 from samestep.probes.torch.observe.trace import Tracer
+from samestep.probes.torch.observe.transfers import Transfers
+from samestep.probes.torch.observe.usage import Usages
 from samestep.recording.events import State
 
 IMPORTED_LATER = (compat.COMPILER,)  # by torch, once a script trains. A run that waits for its turn does it meanwhile
@@ -93,6 +97,8 @@ def _adapt(session: Session, devices: Devices) -> None:
     else:
         session.apply(real_gpus())
         ExistingDevices(session, devices).__enter__()
+    session.apply(deepspeed(session, devices))
+    session.apply(fsdp1(session, devices))
     session.apply(DataParallel(session, devices).patches())
     session.apply(precision(session, on_gpu=not devices.virtual))
     if plan.precision == "float32" and not plan.crash_control:
@@ -124,9 +130,12 @@ def _observe(session: Session, devices: Devices) -> None:
     collectives = Collectives(session, models, gradients, path, races)
     generator_states = GeneratorStates(session, replay.settle if replay else None)
 
-    after_recording: list[Callable[[State], None]] = [gradients.follow]
+    transfers = Transfers(session)
+    usages = Usages(session, models)
+
+    after_recording: list[Callable[[State], None]] = [gradients.follow, usages.model_entered]
     if replay:
-        after_recording.append(partial(force_weights, session, models))
+        after_recording.append(partial(force_weights, session, models, engines))
     origins = Origins(session)
     states = States(session, models, origins, after_recording)
 
@@ -162,7 +171,7 @@ def _observe(session: Session, devices: Devices) -> None:
         on_entering.append(partial(match_names, session, models, states, engines))
 
     feed_batches = RecordedBatches(session, replay).feed if replay else None
-    backward_passes = BackwardPasses(session, gradients, tracer, before_backward)
+    backward_passes = BackwardPasses(session, gradients, tracer, transfers, before_backward)
     hand_over = HandOver(session) if session.is_reference else None
     steps = Steps(session, engines, models, states, gradients, pacer, after_creation, hand_over)
     by_hand = HandUpdates(session, engines, models, steps)
@@ -177,6 +186,7 @@ def _observe(session: Session, devices: Devices) -> None:
         cuts,
         path,
         pacer,
+        transfers,
         on_entering,
         feed_input,
         normalise_by_shard,
@@ -193,7 +203,21 @@ def _observe(session: Session, devices: Devices) -> None:
     session.apply(lightning_epochs(pacer))
     _restore_any_snapshot(session, engines, loaders, tracer, steps)
     calls.__enter__()
-    ops = Ops(session, states, gradients, draws, collectives, lineage, cuts, tracer, races, origins, by_hand)
+    ops = Ops(
+        session,
+        states,
+        gradients,
+        draws,
+        collectives,
+        lineage,
+        cuts,
+        tracer,
+        races,
+        origins,
+        by_hand,
+        transfers,
+        usages,
+    )
     compat.enter_for_good(ops)
 
 

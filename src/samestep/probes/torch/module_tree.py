@@ -6,7 +6,16 @@ from torch import nn
 
 from samestep.probes.torch import compat
 
-WRAPPERS = {"DistributedDataParallel", "DataParallel", "OptimizedModule", "ActivationWrapper", "_FabricModule"}
+FSDP1 = "FullyShardedDataParallel"
+WRAPPERS = {
+    "DistributedDataParallel",
+    "DataParallel",
+    FSDP1,
+    "DeepSpeedEngine",
+    "OptimizedModule",
+    "ActivationWrapper",
+    "_FabricModule",
+}
 
 
 def has_class(module: nn.Module, class_names: set[str]) -> bool:

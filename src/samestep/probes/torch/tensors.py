@@ -1,7 +1,6 @@
 """Between torch's tensors and the recording's arrays."""
 
 import copy
-import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -9,7 +8,9 @@ import numpy as np
 import torch
 
 from samestep.probes.torch import compat
-from samestep.recording.events import Blob, Piece, Summary
+from samestep.probes.torch.placing import piece_of
+from samestep.recording import pieces
+from samestep.recording.events import Blob, Summary
 from samestep.recording.sketch import sketch
 from samestep.recording.store import describe
 
@@ -47,19 +48,20 @@ def blob_of(tensor: torch.Tensor) -> tuple[Blob, np.ndarray]:
     return describe(array, dtype_name(tensor)), array
 
 
-def piece_of(tensor: torch.Tensor) -> Piece | None:
-    first_row = compat.first_row(tensor)
-    if first_row is None:
-        return None
-    return Piece(tuple(tensor.shape), (first_row, *(0 for _ in tensor.shape[1:])))
+def own_part(tensor: torch.Tensor, whole: np.ndarray) -> np.ndarray:
+    """The values of a whole array that lie where this rank's do in `tensor`."""
+    piece = piece_of(tensor)
+    if piece is None or piece.whole != whole.shape:
+        return whole
+    return pieces.take(piece, tuple(compat.local(tensor).shape), whole)
 
 
 def sketch_of(tensor: torch.Tensor, array: np.ndarray | None = None) -> np.ndarray:
     array = to_array(tensor) if array is None else array
     if array.dtype.kind == "c":
         return sketch(array.reshape(-1).view(array.real.dtype))
-    offset = (compat.first_row(tensor) or 0) * math.prod(tensor.shape[1:])
-    return sketch(array, dtype_name(tensor), offset, tensor.numel())
+    piece = piece_of(tensor)
+    return pieces.sketch_of(piece, array, dtype_name(tensor)) if piece else sketch(array, dtype_name(tensor))
 
 
 def summarise(tensor: torch.Tensor) -> Summary:

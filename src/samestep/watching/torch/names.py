@@ -12,7 +12,7 @@ import torch
 from torch import nn
 
 from samestep.engines.protocol import Engine
-from samestep.probes.torch import compat, module_tree
+from samestep.probes.torch import compat, module_tree, placing
 from samestep.probes.torch.step_state import top_modules
 from samestep.recording import names
 
@@ -72,10 +72,10 @@ def _describe(parameters: list[torch.Tensor]) -> Tensors:
                     found.buffer_places[names.join(model, path, key)] = BufferPlace(weakref.ref(module), key)
     for index, parameter in enumerate(parameters):
         name = named[id(parameter)][0] if id(parameter) in named else names.join(names.LOOSE, f"parameter {index}")
-        if compat.first_row(parameter) is None:
+        if placing.piece_of(parameter) is None:
             found.trained[name] = parameter
     for name, parameter in named.values():
-        if id(parameter) not in positions and not parameter.requires_grad and compat.first_row(parameter) is None:
+        if id(parameter) not in positions and not parameter.requires_grad and placing.piece_of(parameter) is None:
             found.frozen[name] = parameter
     return found
 

@@ -14,7 +14,7 @@ import torch
 
 from samestep.engines.protocol import Engine
 from samestep.probes.sites import Sites
-from samestep.probes.torch import compat, step_state
+from samestep.probes.torch import compat, placing, step_state
 from samestep.probes.torch.batches import batch_tensors, map_batch
 from samestep.recording import snapshot_folder
 from samestep.recording.snapshot_folder import NON_FINITE, STATE_FILE, STEP_FILE, Part
@@ -159,7 +159,7 @@ class Snapshots:
             update.num_optimizers,
             update.loss_scaled,
             compiled=compat.has_compiled(),
-            sharded=any(compat.first_row(parameter) is not None for parameter in parameters),
+            sharded=any(placing.piece_of(parameter) for parameter in parameters),
             sources=self._sources(),
         )
 

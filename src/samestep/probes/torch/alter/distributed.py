@@ -3,6 +3,7 @@
 import functools
 import os
 import subprocess
+import sys
 import time
 from datetime import timedelta
 from typing import Any
@@ -11,7 +12,7 @@ import torch
 import torch.distributed as dist
 
 from samestep.analysis.user_code import Parameter
-from samestep.probes import constants, nodes
+from samestep.probes import constants, degrees, nodes
 from samestep.probes.nodes import Nodes
 from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
@@ -41,7 +42,9 @@ class Distributed:
         return [
             *(Patch(module, "init_process_group", self._init, optional=True) for module in both),
             *(Patch(module, "new_group", self._new_group, optional=True) for module in both),
+            *(Patch(module, "init_device_mesh", self._mesh, optional=True) for module in both),
             Patch("torch.distributed", "get_backend", self._backend),
+            Patch("deepspeed.launcher.runner", "main", self._deepspeed),
             Patch("torch.distributed.launcher.api", "launch_agent", self._launch),
             Patch("torch.distributed.run", "determine_local_world_size", self._local_world_size),
             Patch("torch.multiprocessing.spawn", "start_processes", self._spawn),
@@ -72,6 +75,25 @@ class Distributed:
             return original(config, entrypoint, args, **more)
         self._run_workers(nodes.decide(self._session, asked), entrypoint, args)
         return {}
+
+    def _deepspeed(self, original: Original, args: Any = None) -> None:
+        """Its own launcher would reach for other machines, and counts the devices that really exist."""
+        given = sys.modules["deepspeed.launcher.runner"].parse_args(args)
+        slots = given.include.partition("@")[0].partition(":")[2]
+        ranks_each = len(slots.split(",")) if slots else given.num_gpus
+        asked = Nodes(max(1, given.num_nodes), ranks_each if ranks_each > 0 else self._session.num_devices)
+        python = [] if given.no_python else [sys.executable, "-u", *(["-m"] if given.module else [])]
+        local_rank = [] if given.no_local_rank else ["--local_rank=${local_rank}"]
+        program, *words = *python, given.user_script, *local_rank, *given.user_args
+        self._run_workers(nodes.decide(self._session, asked), program, words)
+
+    def _mesh(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        call = bind(original, args, kwargs)
+        shape = tuple(call.arguments["mesh_shape"])
+        if self._session.changes.degrees_dividing and any(length != 1 for length in shape):
+            degrees.state_rewrite(self._session, "the device mesh", " x ".join(map(str, shape)))
+            call.arguments["mesh_shape"] = (1,) * len(shape)
+        return original(*call.args, **call.kwargs)
 
     def _run_workers(self, layout: Nodes, entrypoint: str, args: list[Any]) -> None:
         """A scheduler starts a launcher for each machine, perhaps with other arguments. A lone one stands for all."""
@@ -121,6 +143,8 @@ class Distributed:
         if session.is_reference and size > 1:
             self._shrink(rank, size)
             size = 1
+        if session.changes.degrees_dividing:
+            constants.set_degrees_to_one(session)
         os.environ.update(ON_LOOPBACK)  # a job's script may name the cluster's interface
         self._devices.before_communicating(rank)
         self._num_groups += 1

@@ -51,7 +51,17 @@ def libraries(session: Session) -> list[Patch]:
             session.emit(Setting(session.step, TOKEN_AVERAGE, "False", site, role="local-count"))
         original(arguments)
 
+    def learn_shapes(original: Original, *args: Any, **kwargs: Any) -> Any:
+        """A pipeline's first step begins with a trial pass."""
+        with session.mute():
+            return original(*args, **kwargs)
+
+    trials = ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
     return [
+        *(Patch("torch.distributed.pipelining.stage", f"PipelineStage.{name}", learn_shapes, True) for name in trials),
+        Patch("torch.distributed.pipelining.stage", "PipelineStage.__init__", used("pipelining")),
+        Patch("torch.distributed.fsdp", "FullyShardedDataParallel.__init__", used("fsdp1")),
+        Patch("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", used("deepspeed")),
         Patch("lightning.pytorch", "Trainer.__init__", lightning),
         Patch("pytorch_lightning", "Trainer.__init__", lightning),
         Patch("lightning.fabric", "Fabric.__init__", lightning),

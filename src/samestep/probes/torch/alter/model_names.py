@@ -17,6 +17,8 @@ from samestep.recording.events import Update
 def match_names(session: Session, models: Models, states: States, engines: LiveEngines, module: nn.Module) -> None:
     if session.step != session.first_observed_step or not torch.is_grad_enabled() or not _is_trained(module, engines):
         return
+    if session.source.split.has_stages:
+        return  # the placement gives each stage one device's names
     model = models.entry(module).model
     trained = {names.model_of(name) for update in session.source.ranks[0].of(Update) for name in update.gradients}
     same_class = [other for other in trained if names.class_of(other) == names.class_of(model)]

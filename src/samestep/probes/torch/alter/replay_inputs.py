@@ -17,6 +17,7 @@ from samestep.probes.torch.alter.row_order import RowOrder
 from samestep.probes.torch.observe.samples import random_state
 from samestep.probes.torch.tensors import from_array, overwrite, to_array
 from samestep.recording.events import Chance, Draw, Input, Match, Normalise, ScoredByChance
+from samestep.recording.store import rows_of_input
 
 
 class Replay:
@@ -92,6 +93,8 @@ class Replay:
     def input(self, key: str, tensor: torch.Tensor, to_model: bool) -> tuple[torch.Tensor, Match, bool]:
         own = to_array(tensor)
         parts = self._recorded(Input, key, own.shape)
+        if self._is_the_splits_own(own):
+            return tensor, "equal", False
         if not parts or any(part.dtype != own.dtype for part in parts):
             return tensor, "differs" if to_model else "", False
         if not own.ndim:
@@ -109,6 +112,18 @@ class Replay:
         if len(parts) > 1:
             self._session.guess("input", self._session.sites.here())
         return from_array(replacement, tensor).requires_grad_(tensor.requires_grad), "substituted", padded
+
+    def _is_the_splits_own(self, own: np.ndarray) -> bool:
+        """Micro-batches and stretches of sequences are not joined: the script made this from the same samples."""
+        session = self._session
+        split = session.source.split
+        if not (split.has_stages or split.cuts_sequences):
+            return False
+        self.note_chance()
+        if self._whole_batches and not (self._chance or self.collates_at_random):
+            return True
+        rows = rows_of_input(own) if len(split.groups) == 1 else None
+        return rows is not None and session.source.rows_given(session.step).issuperset(rows.tolist())
 
     def _is_common(self, parts: list[np.ndarray], own: np.ndarray) -> bool:
         """Whether all shards have one tensor that does not follow the batch, such as class weights."""

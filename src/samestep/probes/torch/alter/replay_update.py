@@ -38,6 +38,8 @@ class HandOver:
         if not holders or any(name not in update.stored for update in holders) or gradient.layout != torch.strided:
             return False
         layout = Layout.of_gradients(holders)
+        if not layout.covers(name):
+            return False
         if any(len({holders[rank].gradients[name].blob for rank in ranks}) > 1 for ranks in layout.copies(name)):
             return False
         array, own = layout.assemble(name, self._session.store.get), to_array(gradient)

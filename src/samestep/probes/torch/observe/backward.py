@@ -10,17 +10,24 @@ from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.trace import Tracer
+from samestep.probes.torch.observe.transfers import Transfers
 from samestep.probes.torch.tensors import map_tensors, tensors_in
 from samestep.recording.events import Backward
 
 
 class BackwardPasses:
     def __init__(
-        self, session: Session, gradients: Gradients, tracer: Tracer, before_backward: Sequence[Callable[[], None]]
+        self,
+        session: Session,
+        gradients: Gradients,
+        tracer: Tracer,
+        transfers: Transfers,
+        before_backward: Sequence[Callable[[], None]],
     ) -> None:
         self._session = session
         self._gradients = gradients
         self._tracer = tracer
+        self._transfers = transfers
         self._before_backward = before_backward
 
     def patches(self) -> list[Patch]:
@@ -30,7 +37,8 @@ class BackwardPasses:
         if self._session.in_backward or not self._session.observing:
             return original(tensors, *args, **kwargs)
         self._announce(tensors)
-        tensors = self._shrunk(tensors)
+        if not self._continues_another_ranks((args, kwargs)):
+            tensors = self._shrunk(tensors)
         with self._gradients.computing(accumulates=True):
             result = original(tensors, *args, **kwargs)
         self._gradients.accumulated()
@@ -43,10 +51,14 @@ class BackwardPasses:
             inputs = tuple(inputs)
         if any(map(self._gradients.follows, tensors_in(inputs))):
             self._announce(outputs)
-            if not kwargs.get("create_graph"):
+            if not kwargs.get("create_graph") and not self._continues_another_ranks((args, kwargs)):
                 outputs = self._shrunk(outputs)
         with self._gradients.computing(accumulates=False):
             return original(outputs, inputs, *args, **kwargs)
+
+    def _continues_another_ranks(self, arguments: Any) -> bool:
+        """A pipeline's earlier stage is sent a gradient that is shrunk already."""
+        return self._transfers.sender_of(tensors_in(arguments)) is not None
 
     def _shrunk(self, outputs: Any) -> Any:
         factor = self._session.changes.gradient_factor

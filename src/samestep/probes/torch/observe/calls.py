@@ -13,15 +13,16 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.batches import map_batch
-from samestep.probes.torch.module_tree import WRAPPERS, has_class
+from samestep.probes.torch.module_tree import FSDP1, WRAPPERS, has_class, unwrapped
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.evaluations import Evaluations
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.models import Entry, Models
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
+from samestep.probes.torch.observe.transfers import Transfers
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
-from samestep.recording.events import Evaluate, Input, Match, Normalise, Scored, WrapperCall
+from samestep.recording.events import Activation, Evaluate, Input, Match, Normalise, Scored, WrapperCall
 from samestep.recording.names import LOOSE
 from samestep.recording.store import rows_of_input
 
@@ -54,6 +55,7 @@ class Calls(TorchFunctionMode):
         cuts: Cuts,
         path: Path,
         pacer: Pacer,
+        transfers: Transfers,
         on_entering: Sequence[Callable[[nn.Module], None]],
         feed: Feed | None,
         normalise_by_shard: Normaliser | None,
@@ -69,6 +71,7 @@ class Calls(TorchFunctionMode):
         self._cuts = cuts
         self._path = path
         self._pacer = pacer
+        self._transfers = transfers
         self._feed = feed
         self._entries: list[Entry] = []
         self._on_entering = on_entering
@@ -85,8 +88,7 @@ class Calls(TorchFunctionMode):
         if session.muted:
             return original(module, *args, **kwargs)
         if has_class(module, TRANSPARENT):
-            if isinstance(module, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
-                self._note_wrapper(module)
+            self._enter_wrapper(module)
             return original(module, *args, **kwargs)
         entry = self._models.entry(module)
         if entry.stateful:
@@ -104,12 +106,21 @@ class Calls(TorchFunctionMode):
     def _inside(self, entry: Entry, original: Original, module: nn.Module, args: Any, kwargs: Any) -> Any:
         session = self._session
         self._entries.append(entry)
-        session.modules.append(entry.name)
+        session.modules.append(self._models.on_one_device(entry))
         try:
             return original(module, *args, **kwargs)
         finally:
             self._entries.pop()
             session.modules.pop()
+
+    def _enter_wrapper(self, wrapper: nn.Module) -> None:
+        session = self._session
+        if isinstance(wrapper, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
+            self._note_wrapper(wrapper)
+        elif session.observing and not (self._entries or session.in_backward) and has_class(wrapper, {FSDP1}):
+            # It gathers the weights before it calls the model, and a replay must have replaced them by then.
+            model = self._models.entry(unwrapped(wrapper)).model
+            self._states.record(model, "train" if torch.is_grad_enabled() else "eval")
 
     def _note_wrapper(self, wrapper: nn.parallel.DistributedDataParallel) -> None:
         session = self._session
@@ -176,6 +187,10 @@ class Calls(TorchFunctionMode):
     def _input(self, key: str, tensor: torch.Tensor, to_model: bool) -> torch.Tensor:
         session = self._session
         with compat.unobserved():
+            if to_model and tensor.requires_grad and (sender := self._transfers.sender_of([tensor])) is not None:
+                if not session.count(Activation, sender):
+                    session.emit(Activation(session.step, sender, session.sites.here()))
+                return tensor
             if not self._is_data(tensor, to_model):
                 return tensor
             statistic = self._lineage.statistic(tensor)

@@ -73,7 +73,7 @@ class Collectives:
     def run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
         session = self._session
         kind = kind_of(compat.op_name(op))
-        if kind is None:  # send and recv pair up freely, so they are not numbered
+        if kind is None:
             return call()
         arguments = compat.op_arguments(op, args, kwargs)
         sent, received = sent_tensors(arguments), tensors_in(args[0])
@@ -93,14 +93,51 @@ class Collectives:
         session.in_collective = False
         return result
 
+    def run_functional(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        """One of those that return their result, as DTensor's do. It goes through no op that a mode could see."""
+        session, name = self._session, compat.op_name(op)
+        kind = kind_of(name.replace("all_to_all", "alltoall").replace("all_", "all"))
+        arguments = compat.op_arguments(op, args, kwargs)
+        if kind is None or "group_name" not in arguments:
+            return call()
+        group, members = c10d.describe_unboxed(c10d.group_named(arguments["group_name"]))
+        sent = tensors_in(args[0])
+        entered = Collective(
+            session.step,
+            group,
+            members,
+            self._next_number(group),
+            kind,
+            size=sum(tensor.numel() for tensor in sent),
+            dtype=dtype_name(sent[0]),
+            site=session.sites.here(),
+            reduction=str(arguments.get("reduce_op", "")).lower(),
+            path=self._path.take(),
+            in_backward=session.in_backward,
+            equal_sizes=kind == "all_gather",
+            in_forward=bool(session.modules),
+        )
+        self._note_gradients(entered, sent)
+        session.emit(entered)
+        session.in_collective = True
+        result = call()
+        for tensor in tensors_in(result):
+            torch.ops._c10d_functional.wait_tensor(tensor)
+        session.emit(Completed(session.step, group, entered.number))
+        session.in_collective = False
+        return result
+
+    def _next_number(self, group: str) -> int:
+        self._numbers[group] += 1
+        return self._numbers[group] - 1
+
     def _describe(
         self, kind: str, arguments: dict[str, Any], sent: list[torch.Tensor], received: list[torch.Tensor]
     ) -> Collective:
         session = self._session
         group, members = c10d.describe_group(arguments["process_group"])
         self._kept_alive[group] = arguments["process_group"]
-        number = self._numbers[group]
-        self._numbers[group] += 1
+        number = self._next_number(group)
         fingerprint = _fingerprint(kind, sent) if session.observing and len(members) > 1 else Fingerprint()
         carries_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in sent)
         return Collective(
@@ -120,6 +157,7 @@ class Collectives:
             path=self._path.take(),
             in_backward=session.in_backward,
             equal_sizes=kind == "all_gather" and len({tensor.numel() for tensor in received}) == 1,
+            in_forward=bool(session.modules),
         )
 
     def _note_gradients(self, entered: Collective, sent: list[torch.Tensor]) -> None:

@@ -12,10 +12,10 @@ from torch.utils.hooks import unserializable_hook
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
-from samestep.probes.torch import compat
+from samestep.probes.torch import compat, flat_parameters, placing
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.tensors import sketch_of
-from samestep.recording.events import FLOAT32_EPSILON, Site, Sketches, State
+from samestep.recording.events import FLOAT32_EPSILON, Piece, Site, Sketches, State
 
 MAX_PARTS = 16  # later backward passes of a step are added to the last part
 
@@ -31,6 +31,7 @@ class Gradients:
         self._num_backwards = 0
         self.stale: set[str] = set()
         self.unclipped: Sketches = {}
+        self.slices: dict[str, Piece] = {}
         self.clip_site: Site | None = None
         self.clear_site: Site | None = None
         self.edits: dict[Site, None] = {}
@@ -51,12 +52,15 @@ class Gradients:
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
             Patch(*compat.FSDP_UNSHARD, self._unshard, not compat.HAS_FSDP2, "each rank's own gradients under FSDP2"),
+            Patch("torch.distributed.fsdp", "FullyShardedDataParallel.clip_grad_norm_", self._clip_wrapped),
             *(Patch("torch.nn.utils", name, self._clip, optional=True) for name in clippers),
         ]
 
     def follow(self, state: State) -> None:
         for _, tensor, kind in self._models.tensors(state.model):
-            if kind == "parameter" and compat.local(tensor) is tensor:
+            if fragment := flat_parameters.fragment_of(tensor):
+                self._hook_flat(fragment.flat)
+            elif kind == "parameter":
                 self._hook(self._models.name(tensor), tensor)
 
     def _unshard(self, original: Original, fsdp_parameter: Any) -> None:
@@ -68,8 +72,29 @@ class Gradients:
     def _hook(self, name: str, tensor: torch.Tensor, holder: torch.Tensor | None = None) -> None:
         if tensor.requires_grad and id(tensor) not in self._hooked:
             self._hooked[id(tensor)] = tensor
-            owner = weakref.ref(tensor if holder is None else holder)
-            tensor.register_hook(unserializable_hook(lambda gradient: self._add(name, owner(), gradient)))
+            used, owner = weakref.ref(tensor), weakref.ref(tensor if holder is None else holder)
+
+            def arrived(gradient: torch.Tensor | None) -> None:
+                weight = used()
+                if gradient is not None and weight is not None and not compat.zero_partition(weight):
+                    placing.mark_like(weight, gradient)
+                    if piece := placing.piece_of(weight):
+                        self.slices[name] = piece
+                self._add(name, owner(), gradient)
+
+            tensor.register_hook(unserializable_hook(arrived))
+
+    def _hook_flat(self, flat: torch.Tensor) -> None:
+        if flat.requires_grad and id(flat) not in self._hooked:
+            self._hooked[id(flat)] = flat
+            owner = weakref.ref(flat)
+
+            def arrived(gradient: torch.Tensor) -> None:
+                for fragment, part in flat_parameters.whole_gradients(owner(), gradient):
+                    if fragment.holder.requires_grad:
+                        self._add(self._models.name(fragment.weight), None, part)
+
+            flat.register_hook(unserializable_hook(arrived))
 
     def follows(self, tensor: torch.Tensor) -> bool:
         return id(tensor) in self._hooked
@@ -77,13 +102,12 @@ class Gradients:
     def _add(self, name: str, parameter: torch.Tensor | None, gradient: torch.Tensor | None) -> None:
         if gradient is None or not self._session.observing:
             return
-        held = None
-        if parameter is not None:
+        # FSDP1 and ZeRO keep what earlier passes gave in places of their own.
+        if parameter is not None and not compat.is_managed_by_zero(parameter):
             name = self._models.known_name(parameter) or name  # its model may be renumbered
-            with compat.unobserved():
-                held = parameter.grad
-        if self._accumulating and self._num_backwards not in self._parts[name]:
-            self._note_earlier(name, held)
+            if self._accumulating and self._num_backwards not in self._parts[name]:
+                with compat.unobserved():
+                    self._note_earlier(name, parameter.grad)
         self.note_precision(gradient)
         parts = self._parts[name]
         index = self._num_backwards if len(parts) < MAX_PARTS else max(parts)
@@ -144,11 +168,15 @@ class Gradients:
             self._keep_unclipped(parameters, 1.0)
         return original(parameters, *args, **kwargs)
 
+    def _clip_wrapped(self, original: Original, wrapper: Any, *args: Any, **kwargs: Any) -> Any:
+        return self._clip(lambda _: original(wrapper, *args, **kwargs), wrapper.parameters())
+
     def _keep_unclipped(self, parameters: Iterable[torch.Tensor], scale: float) -> None:
         with compat.unobserved(), np.errstate(all="ignore"):
-            for parameter in parameters:
-                if parameter.is_leaf and parameter.grad is not None and (name := self._models.known_name(parameter)):
-                    self.unclipped[name] = sketch_of(parameter.grad) / np.float32(scale)
+            for weight in (weight for held in parameters for weight in flat_parameters.weights_in(held)):
+                name = self._models.known_name(weight)
+                if name and weight.is_leaf and (gradient := flat_parameters.gradient_of(weight)) is not None:
+                    self.unclipped[name] = sketch_of(gradient) / np.float32(scale)
 
     def pending(self) -> set[str]:
         return {name for name, parts in self._parts.items() if parts}

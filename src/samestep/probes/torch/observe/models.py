@@ -6,6 +6,7 @@ import weakref
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -14,8 +15,8 @@ from torch import nn
 from samestep.engines.protocol import Engine
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
-from samestep.probes.torch import compat, module_tree
-from samestep.recording import names
+from samestep.probes.torch import compat, flat_parameters, module_tree, placing
+from samestep.recording import names, placement
 from samestep.recording.events import Kind, Site
 from samestep.recording.names import LOOSE
 
@@ -50,6 +51,30 @@ class Models:
         self._shifts: Counter[str] = Counter()
         self._loose: dict[str, torch.Tensor] = {}
         self._names: dict[int, tuple[weakref.ref[torch.Tensor], str]] = {}
+        self._holders: dict[str, str] = {}  # by the name that a placement gave a tensor: the rank's own model
+
+    @cached_property
+    def _places(self) -> placement.Places:
+        session = self._session
+        return {} if session.is_reference else placement.of_rank(session.plan.placement, session.rank)
+
+    @cached_property
+    def _module_names(self) -> dict[str, str]:
+        """One device's names for the modules above the tensors that a placement renamed."""
+        found: dict[str, str] = {}
+        for own, place in self._places.items():
+            name = place.name
+            while name and names.path_of(own) and names.path_of(name):
+                own, name = names.module_of(own), names.module_of(name)
+                found.setdefault(own, name)
+        return found
+
+    def on_one_device(self, entry: Entry) -> str:
+        return self._module_names.get(entry.name, entry.name)
+
+    def holder_of(self, name: str) -> str:
+        """The model that holds a tensor on this rank."""
+        return self._holders.get(name) or names.model_of(name)
 
     def patches(self) -> list[Patch]:
         def created(original: Original, module: nn.Module, *args: Any, **kwargs: Any) -> None:
@@ -123,10 +148,31 @@ class Models:
             for key, tensor, kind in _own_tensors(module):
                 if id(tensor) not in seen:
                     seen.add(id(tensor))
-                    name = names.join(model, path, key)
+                    name = self._placed(names.join(model, path, key), tensor)
                     if self.known_name(tensor) is None:
                         self._names[id(tensor)] = weakref.ref(tensor), name
-                    yield name, tensor, kind
+                    if name:
+                        yield name, tensor, kind
+
+    def _placed(self, own_name: str, tensor: torch.Tensor) -> str:
+        """A tensor's name on one device. It is empty for one that this rank holds and never uses."""
+        if own_name not in self._places:
+            return own_name
+        name, piece = self._places[own_name]
+        self._holders[name] = names.model_of(own_name)
+        placing.mark(tensor, piece)
+        return name
+
+    def tied(self, model: str) -> dict[str, str]:
+        """The further names of parameters that several modules hold, each with the one that it goes by."""
+        first: dict[int, str] = {}
+        found = {}
+        for path, module in self._members(model) if model != LOOSE else ():
+            for key, tensor, _ in _own_tensors(module):
+                name = names.join(model, path, key)
+                if first.setdefault(id(tensor), name) != name:
+                    found[name] = first[id(tensor)]
+        return found
 
     def rename(self, old: str, new: str) -> list[str]:
         """Renumbers all models of a class so that `old` becomes `new`, and returns the names that they had."""
@@ -154,7 +200,8 @@ class Models:
         return not self._only_holds(root, member) or self._entries[id(member)].model in (model, "")
 
     def all_tensors(self) -> Iterator[tuple[str, torch.Tensor]]:
-        return ((name, tensor) for reference, name in list(self._names.values()) if (tensor := reference()) is not None)
+        named = ((name, reference()) for reference, name in list(self._names.values()) if name)
+        return ((name, tensor) for name, tensor in named if tensor is not None)
 
     def known_name(self, tensor: torch.Tensor) -> str | None:
         reference, name = self._names.get(id(tensor), (None, None))
@@ -163,7 +210,7 @@ class Models:
     def name(self, parameter: torch.Tensor) -> str:
         if self.known_name(parameter) is None:
             for module in self.live():
-                if any(held is parameter for held in compat.own_parameters(module).values()):
+                if any(held is parameter for held in flat_parameters.weights_of(module).values()):
                     list(self.tensors(self.entry(module).model))
                     break
         if (name := self.known_name(parameter)) is None:
@@ -173,12 +220,12 @@ class Models:
         return name
 
     def weights_of(self, engine: Engine) -> dict[str, torch.Tensor]:
-        return {self.name(parameter): parameter for parameter in engine.parameters()}
+        return {name: parameter for parameter in engine.parameters() if (name := self.name(parameter))}
 
     def adopt_loose(self, parameters: list[torch.Tensor]) -> None:
         """Names the parameters that no module holds. Modules are named later, once they are all put together."""
         self._has_optimizer = True
-        held = {id(tensor) for module in self.live() for tensor in compat.own_parameters(module).values()}
+        held = {id(tensor) for module in self.live() for tensor in flat_parameters.weights_of(module).values()}
         for parameter in parameters:
             if id(parameter) not in held:
                 self.name(parameter)
@@ -201,7 +248,7 @@ def _top_parent(module: nn.Module, parents: dict[int, nn.Module]) -> nn.Module:
 def _own_tensors(module: nn.Module) -> Iterator[tuple[str, torch.Tensor, Kind]]:
     buffer_kind: Kind = "running-statistic" if compat.is_batch_norm(module) else "buffer"
     by_kind: dict[Kind, dict[str, Any]] = {
-        "parameter": compat.own_parameters(module),
+        "parameter": flat_parameters.weights_of(module),
         buffer_kind: compat.own_buffers(module),
     }
     for kind, held in by_kind.items():

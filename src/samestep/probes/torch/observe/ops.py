@@ -8,7 +8,7 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.collectives import Collectives
+from samestep.probes.torch.observe.collectives import Collectives, kind_of
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
@@ -18,6 +18,9 @@ from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.trace import Tracer
+from samestep.probes.torch.observe.transfers import OPS as TRANSFERS
+from samestep.probes.torch.observe.transfers import Transfers
+from samestep.probes.torch.observe.usage import Usages
 from samestep.probes.torch.tensors import tensors_in
 
 HALF_TYPES = (torch.float16, torch.bfloat16)
@@ -44,6 +47,8 @@ class Ops(compat.DispatchMode):
         races: Races,
         origins: Origins,
         hand_updates: HandUpdates,
+        transfers: Transfers,
+        usages: Usages,
     ) -> None:
         super().__init__()
         self._session = session
@@ -57,13 +62,26 @@ class Ops(compat.DispatchMode):
         self._races = races
         self._origins = origins
         self._hand_updates = hand_updates
+        self._transfers = transfers
+        self._usages = usages
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         session = self._session
-        namespace, name, random, mutates = _classify(op)
+        if types and (session.modules or session.in_backward) and compat.communicates(types):
+            return NotImplemented  # the tensor's own class runs it, and we see the local ops and collectives of that
+        if compat.is_pretending():
+            return op(*args, **kwargs)
+        namespace, name = _classify(op)[:2]
         if namespace == "c10d":
-            return self._communicate(op, args, kwargs)
+            return self._communicate(op, name, args, kwargs)
+        if namespace == "_c10d_functional" and not types:
+            return self._collectives.run_functional(op, args, kwargs, lambda: op(*args, **kwargs))
+        return self._compute(op, args, kwargs)
+
+    def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        session = self._session
+        namespace, name, random, mutates = _classify(op)
         if namespace == "aten":
             self._before(op, args, kwargs, random, mutates)
         elif namespace not in ("prim", "profiler") and session.modules:  # a custom kernel
@@ -93,9 +111,12 @@ class Ops(compat.DispatchMode):
             self._gradients.optimizer_draws |= random
             self._gradients.optimizer_in_half |= kwargs.get("dtype") in HALF_TYPES
 
-    def _communicate(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        result = self._collectives.run(op, args, kwargs, lambda: op(*args, **kwargs))
-        self._lineage.shared(tensors := tensors_in(args), is_reduced="broadcast" not in compat.op_name(op))
+    def _communicate(self, op: Any, name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        probe = self._transfers if name in TRANSFERS else self._collectives
+        result = probe.run(op, args, kwargs, lambda: op(*args, **kwargs))
+        self._lineage.shared(tensors := tensors_in(args), is_reduced="broadcast" not in name)
+        if self._usages.following and kind_of(name) in ("all_gather", "all_to_all"):
+            self._usages.gathered(tensors)
         for tensor in tensors:
             self._states.changed(tensor)
         return result
@@ -121,8 +142,14 @@ class Ops(compat.DispatchMode):
             self._tracer.scaling(name, args)
             if not self._tracer.tracing:
                 self._tracer.reduction(name, operands, outputs)
-        if not session.modules:
+        self._follow(name, args, operands, outputs)
+
+    def _follow(self, name: str, args: tuple[Any, ...], operands: list[Any], outputs: list[Any]) -> None:
+        if self._usages.following:
+            self._usages.follow(name, args, operands, outputs)
+        if not self._session.modules:
             self._lineage.follow(name, args, operands, outputs)
+            self._transfers.follow(operands, outputs)
 
     def _note_use(self, name: str, mutates: bool, is_view: bool, operands: list[Any], outputs: list[Any]) -> None:
         differentiable = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in operands)

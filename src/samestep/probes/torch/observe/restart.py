@@ -19,7 +19,6 @@ from samestep.probes.torch.batches import batch_tensors
 from samestep.probes.torch.observe import noise, saves
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.tensors import blob_of, sketch_of, tensors_in, to_array
-from samestep.recording import names
 from samestep.recording.events import Landmark, Progress, Saved, Sketches, Tally, Value
 from samestep.recording.store import digest
 
@@ -126,7 +125,7 @@ class Restart(Listener):
         self.update_ends(engine)
 
     def _progress(self, engine: Engine) -> Progress:
-        self._trained.update(map(names.model_of, engine.weights()))
+        self._trained.update(map(self._models.holder_of, engine.weights()))
         is_first = self._session.step == self._first_step
         models = {self._models.entry(module).model for module in self._models.live()} if is_first else set()
         tensors = {}

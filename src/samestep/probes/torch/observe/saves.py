@@ -14,7 +14,8 @@ from samestep.probes.sites import called_by
 from samestep.probes.torch import compat, module_tree
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.state import States
-from samestep.probes.torch.tensors import blob_of, piece_of, sketch_of
+from samestep.probes.torch.placing import can_be_placed, piece_of
+from samestep.probes.torch.tensors import blob_of, sketch_of
 from samestep.recording.events import Saved, Value
 
 # A function that saves, its argument with the tensors, and the one with the file.
@@ -24,7 +25,7 @@ WRITERS = (
     ("torch.distributed.checkpoint", "save", "state_dict", ""),
     ("torch.distributed.checkpoint", "async_save", "state_dict", ""),
 )
-WRAPPER_KEYS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_forward_module"}
+WRAPPER_KEYS = {"module", "_orig_mod", "_checkpoint_wrapped_module", "_forward_module", "_fsdp_wrapped_module"}
 MAX_DEPTH = 8
 
 
@@ -52,7 +53,7 @@ def describe(content: Any) -> dict[str, tuple[Value, torch.Tensor]]:
     found = {}
     with compat.unobserved():
         for key, tensor in _tensors(content, ()):
-            if tensor.is_floating_point() and compat.has_values(tensor) and compat.is_row_sharded_only(tensor):
+            if tensor.is_floating_point() and compat.has_values(tensor) and can_be_placed(tensor):
                 blob, array = blob_of(tensor)
                 found[key] = Value(blob, sketch_of(tensor, array), "buffer", piece=piece_of(tensor)), tensor
     return found

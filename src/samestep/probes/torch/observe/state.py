@@ -1,5 +1,6 @@
 """Records each model's weights and buffers around a step, and the lines that write to them."""
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 
@@ -11,8 +12,10 @@ from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.origins import Origins
-from samestep.probes.torch.tensors import blob_of, dtype_name, piece_of, sketch_of, to_array
-from samestep.recording.events import Kind, Moment, Site, State, Value
+from samestep.probes.torch.placing import can_be_placed, piece_of
+from samestep.probes.torch.tensors import blob_of, dtype_name, sketch_of, to_array
+from samestep.recording import names
+from samestep.recording.events import Blob, Kind, Moment, Site, State, Value
 
 OVERWRITES = {"copy_", "fill_", "zero_"}
 
@@ -139,20 +142,22 @@ class States:
         if state.model not in self._updated:
             weights = (tensor for _, tensor, kind in tensors if kind == "parameter")
             self._first_weights.update({compat.address(weight): state.model for weight in weights})
+        if state.step == self._session.first_observed_step:
+            state = replace(state, tied=self._models.tied(state.model))
         if state.step > 1:
             return state
         return replace(state, origins={name: self._origins.of(held, to_array(held)) for name, held, _ in tensors})
 
     def _value(self, name: str, tensor: torch.Tensor, kind: Kind) -> Value:
-        if not compat.is_row_sharded_only(tensor):
-            self._session.refuse(f"{name} is laid out as {tensor.placements}; only data parallelism can be checked")
+        if not can_be_placed(tensor):
+            self._session.refuse(f"{name} is laid out as {tensor.placements}, which samestep cannot place")
         if kind == "parameter":
             self.note_precision(tensor)
         blob, array = blob_of(tensor)
         written_at, written_outside = self._written.get(compat.address(tensor), (None, False))
         if self._latest.get(name, ("",))[0] != blob.digest:
             self._latest[name] = blob.digest, sketch_of(tensor, array)
-            if not self._session.replaying:
+            if not self._session.replaying or self._is_surveyed(name, blob):
                 self._session.store.put(array, blob.digest)
         return Value(
             blob,
@@ -163,10 +168,25 @@ class States:
             written_outside=written_outside,
         )
 
+    def _is_surveyed(self, name: str, blob: Blob) -> bool:
+        """Whether the ranks hold this weight in another shape, so that their rows are to be looked for in its own."""
+        session = self._session
+        if not session.is_reference or session.step != session.first_observed_step or session.plan.placement:
+            return False
+        theirs = session.source.snapshot(session.step).weights(names.model_of(name), "train")
+        return any(name in values and values[name].whole_shape != blob.shape for values in theirs) or (
+            session.source.split.has_stages and len(blob.shape) > 1
+        )
+
     def _check_room(self, model: str, tensors: list[torch.Tensor]) -> None:
         session = self._session
-        sizes = [(tensor.numel() * tensor.element_size(), tensor.requires_grad) for tensor in tensors]
+        sizes = [(_whole_size(tensor) * tensor.element_size(), tensor.requires_grad) for tensor in tensors]
         on_host = all(compat.local(tensor).device.type == "cpu" for tensor in tensors)
-        sharded = any(compat.first_row(tensor) is not None for tensor in tensors)
+        sharded = any(map(piece_of, tensors))
         num_copies = 1 if sharded else session.num_devices
         require_room(session, model, sizes, num_copies if on_host else 0)
+
+
+def _whole_size(tensor: torch.Tensor) -> int:
+    piece = piece_of(tensor)
+    return math.prod(piece.whole) if piece else compat.local(tensor).numel()

@@ -1,5 +1,6 @@
 """Records each update that an engine makes, and moves the session on to the next step."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
@@ -20,8 +21,8 @@ from samestep.probes.torch import compat
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.state import States
-from samestep.probes.torch.tensors import blob_of, piece_of, sketch_of, tensors_in, to_array
-from samestep.recording import names
+from samestep.probes.torch.placing import piece_of
+from samestep.probes.torch.tensors import blob_of, sketch_of, tensors_in, to_array
 from samestep.recording.events import Site, Tally, Update, Value
 from samestep.recording.store import describe, digest
 
@@ -137,7 +138,7 @@ class Steps(Listener):
         self._step_end.finish(self._label(engine), updates, lambda: self._record_state(engine))
 
     def _record_state(self, engine: Engine) -> None:
-        trained = map(names.model_of, engine.weights())
+        trained = map(self._models.holder_of, engine.weights())
         for model in dict.fromkeys([*self._states.used_models(), *trained]):
             self._states.record(model, "updated")
 
@@ -154,7 +155,7 @@ class Steps(Listener):
         copies = sorted(gradients.pending() - optimised - set(weights))
         held = engine.gradients()
         values = {name: _gradient(gradient, unscaling.divisor) for name, gradient in held.items()}
-        return Update(
+        update = Update(
             session.step,
             self._label(engine),
             session.sites.here(),
@@ -174,11 +175,13 @@ class Steps(Listener):
             scale_sites=tuple(filter(None, gradients.scale_sites.values())),
             stored=() if session.replaying else self._store(held, values),
             group_sizes=engine.group_sizes(),
+            slices=dict(gradients.slices),
         )
+        return replace(update, unclipped={}, clip_site=None, edits=()) if engine.clips_itself else update
 
     def _store(self, held: dict[str, torch.Tensor], values: dict[str, Value]) -> tuple[str, ...]:
         """For the reference's optimizer. Rounding moves a large tensor's update least, so those are left out first."""
-        sizes = {name: tensor.numel() * tensor.element_size() for name, tensor in held.items()}
+        sizes = {name: math.prod(values[name].whole_shape) * tensor.element_size() for name, tensor in held.items()}
         room, stored = GRADIENT_BYTES, []
         for name in sorted(sizes, key=sizes.__getitem__):
             room -= sizes[name]
@@ -232,5 +235,5 @@ def _state_digests(engine: Engine) -> dict[str, str]:
     return {
         name: digest("".join(digest(to_array(tensor)) for tensor in tensors_in(slots)).encode())
         for name, slots in engine.state().items()
-        if compat.first_row(weights[name]) is None
+        if not any(map(piece_of, [weights[name], *tensors_in(slots)]))
     }

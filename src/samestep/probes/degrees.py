@@ -1,0 +1,88 @@
+"""Sets to 1, in the reference, the settings that say over how many ranks a model is split.
+
+They are proposed by their names, wherever the script gets them from. Each rewrite is a guess, and its control is that
+the ranks' pieces then cover the reference's tensors exactly.
+"""
+
+import argparse
+import os
+import re
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from samestep.probes.patch import Original, Patch
+
+if TYPE_CHECKING:
+    from samestep.probes.session import Session
+
+SHORT = "tp|pp|cp|ep|sp|dp|mp|etp|fsdp|dp_shard|dp_replicate"
+LONG = "tensor|pipeline|pipe|context|expert|sequence|model|data"
+DEGREE = re.compile(
+    rf"({SHORT})|(n(um)?_)?(pipeline_|pp_)?stages"
+    rf"|(.*_)?(({SHORT}|ulysses|ring)_?(world_)?(size|degree)"
+    rf"|({LONG})_(model_|tensor_)?parallel(ism)?((_shard|_replicate)?_(size|degree))?)"
+)
+PARSERS = (("json", "loads"), ("tomllib", "loads"), ("tomli", "loads"), ("yaml", "load"))
+MAX_DEPTH = 4  # settings lie no deeper in a file
+
+
+def is_degree(name: object, value: object, world_size: int) -> bool:
+    if not isinstance(name, str) or type(value) is not int or value < 2 or world_size % value:
+        return False
+    return DEGREE.fullmatch(name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()) is not None
+
+
+class Degrees:
+    def __init__(self, world_size: int, session: Callable[[], "Session"]) -> None:
+        """`world_size` is that of the recording, which every degree divides."""
+        self._world_size = world_size
+        self._session = session
+
+    def rewrite_command(self) -> None:
+        """The arguments and the environment, before the script has read either."""
+        for index, word in enumerate(sys.argv):
+            name, equals, value = word.rpartition("=")
+            if not equals and index and sys.argv[index - 1].startswith("-"):
+                name = sys.argv[index - 1]
+            if value.isdecimal() and self._rewrites(name, int(value)):
+                sys.argv[index] = f"{name}=1" if equals else "1"
+        for name, value in list(os.environ.items()):
+            if value.isdecimal() and self._rewrites(name, int(value)):
+                os.environ[name] = "1"
+
+    def patches(self) -> list[Patch]:
+        return [
+            Patch("argparse", "ArgumentParser.parse_known_args", self._parsed_arguments),
+            *(Patch(module, name, self._parsed_file, optional=True) for module, name in PARSERS),
+        ]
+
+    def _parsed_arguments(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        parsed = original(*args, **kwargs)
+        if isinstance(parsed[0], argparse.Namespace):
+            self.rewrite(vars(parsed[0]))
+        return parsed
+
+    def _parsed_file(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        parsed = original(*args, **kwargs)
+        if isinstance(parsed, dict):
+            self.rewrite(parsed)
+        return parsed
+
+    def rewrite(self, settings: dict[Any, Any], depth: int = 0) -> None:
+        for name, value in list(settings.items()):
+            if self._rewrites(name, value):
+                settings[name] = 1
+            elif isinstance(value, dict) and depth < MAX_DEPTH:
+                self.rewrite(value, depth + 1)
+
+    def _rewrites(self, name: Any, value: Any) -> bool:
+        if not is_degree(name, value, self._world_size):
+            return False
+        state_rewrite(self._session(), name, value)
+        return True
+
+
+def state_rewrite(session: "Session", name: str, value: object) -> None:
+    session.guess("degree", name)
+    session.note("altered", f"{name} went from {value} to 1 in the reference", even_muted=True)
