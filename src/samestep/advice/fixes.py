@@ -10,7 +10,7 @@ TOKEN_AVERAGE = "average_tokens_across_devices"
 
 
 def for_finding(evidence: Evidence, finding: Finding) -> Fix | None:
-    if evidence.world_size == 1:
+    if evidence.world_size == 1 or evidence.split.shares_work:
         return None
     if (finding.cause, finding.variant) == ("batch-statistics", "layer"):
         return _convert_batch_norm(evidence)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from dataclasses import replace
 
-from samestep.advice import fixes, tensorflow, torch, trainers
+from samestep.advice import fixes, splitting, tensorflow, torch, trainers
 from samestep.advice.table import look_up
 from samestep.analysis.evidence import Evidence
 from samestep.findings import Finding
@@ -13,7 +13,7 @@ from samestep.recording.names import LOOSE, model_of
 from samestep.recording.reader import Recording
 
 # By library, as the probes name it. The first that the script uses and that has an entry decides.
-BY_LIBRARY = {**trainers.BY_LIBRARY, **tensorflow.BY_LIBRARY}
+BY_LIBRARY = {**trainers.BY_LIBRARY, **splitting.BY_LIBRARY, **tensorflow.BY_LIBRARY}
 
 
 def for_the_user(evidence: Evidence, finding: Finding, allowed: bool) -> Finding:

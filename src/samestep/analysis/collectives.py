@@ -2,11 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Hashable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from samestep.recording.events import HALF_EPSILONS, Collective, Completed, End, Failure
+from samestep.recording.events import HALF_EPSILONS, Awaits, Collective, Completed, End, Failure, Transfer
 from samestep.recording.reader import Process, Recording
 
 SIZED = ("all_reduce", "broadcast", "reduce", "reduce_scatter")
@@ -50,8 +50,25 @@ def rounds(recording: Recording) -> list[dict[int, Collective]]:
 
 
 def pending(rank: Process) -> Collective | None:
+    """The call that a rank waits in. A send or a receive counts as a collective of its two ranks."""
+    if (wait := rank.last(Awaits)) and wait.index is not None:
+        call = _as_call(rank, rank.of(Transfer)[wait.index])
+        return call and replace(call, step=wait.step, site=wait.site)
     calls = rank.of(Collective)
     return calls[-1] if len(calls) > len(rank.of(Completed)) else None
+
+
+def _as_call(rank: Process, transfer: Transfer) -> Collective | None:
+    if transfer.peer is None:
+        return None
+    ends = (rank.start.rank, transfer.peer) if transfer.sends else (transfer.peer, rank.start.rank)
+    kind = "send" if transfer.sends else "recv"
+    group = f"{transfer.group} from {ends[0]} to {ends[1]}"
+    return Collective(transfer.step, group, ends, transfer.number, kind, transfer.size, transfer.dtype, transfer.site)
+
+
+def _entered(rank: Process) -> list[Collective]:
+    return [*rank.of(Collective), *filter(None, (_as_call(rank, transfer) for transfer in rank.of(Transfer)))]
 
 
 def at_rest(recording: Recording) -> bool:
@@ -68,7 +85,9 @@ def is_finishing(recording: Recording) -> bool:
 def deadlocked(recording: Recording) -> bool:
     """Whether all ranks wait, and no call has all its members."""
     waiting = {rank.start.rank: call for rank in recording.ranks if (call := pending(rank))}
-    entered = {(rank.start.rank, c.group, c.number) for rank in recording.ranks for c in rank.of(Collective)}
+    entered = {(rank.start.rank, c.group, c.number) for rank in recording.ranks for c in _entered(rank)}
+    if any(transfer.peer is None for transfer in recording.everywhere(Transfer)):
+        return False  # a receive from any rank may yet take a send
     return len(waiting) == len(recording.ranks) and not any(
         all((member, call.group, call.number) in entered for member in call.members) for call in waiting.values()
     )
@@ -91,6 +110,11 @@ def first_mismatch(recording: Recording) -> Mismatch | None:
             return Mismatch(dict(calls))
         if absent := finished.intersection(next(iter(calls.values())).members) - set(calls):
             return Mismatch({**calls, **dict.fromkeys(absent)})
+    for rank in recording.ranks:
+        call = pending(rank)
+        for peer in finished.intersection(call.members) if call and call.kind == "recv" else ():
+            if not any((c.group, c.number) == (call.group, call.number) for c in _entered(recording.ranks[peer])):
+                return Mismatch({rank.start.rank: call, peer: None})
     if recording.ranks and deadlocked(recording):
         return Mismatch({rank.start.rank: pending(rank) for rank in recording.ranks})
     return None

@@ -89,9 +89,9 @@ def _paths(ranks: Sequence[Process], one: Process, step: int) -> dict[tuple[int,
             by_rank = [replicas.values_at(rank, earlier, moment) for rank in ranks]
             layout = Layout(by_rank)
             for name, sketch in layout.whole().items():
-                if (value := layout.any_value(name)) and value.kind in ("parameter", "frozen"):
+                if (held := layout.any_value(name)) and held.kind in ("parameter", "frozen"):
                     points[name].append(sketch)
-                    shapes[name] = value.whole_shape
+                    shapes[name] = held.whole_shape
     found = defaultdict(list)
     for name in points.keys() & starts.keys():
         if len({sketch.shape for sketch in [*points[name], starts[name]]}) == 1:

@@ -100,7 +100,9 @@ class _Survey:
         value, whole = self._value(name, rank), self._alone[name].whole_shape
         if value.whole_shape != whole:
             piece = None if value.piece else self._shard(name, rank)
-            return piece and Place(name, replace(piece, assumed=piece.assumed or self._renaming.is_assumed))
+            if piece is None:
+                return None
+            return Place(name, replace(piece, assumed=piece.assumed or self._renaming.is_assumed))
         if len(self._own_names[name]) == len(self._ranks):
             return Place(name)
         return Place(name, replace(pieces.all_of(whole), assumed=self._renaming.is_assumed))

@@ -22,7 +22,8 @@ def _applies(evidence: Evidence) -> bool:
     return not evidence.made_good and any(_may_hide_a_scale(gap) for gap in evidence.compared)
 
 
-def _see_past_clipping(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
+def _see_past_clipping(evidence: Evidence, lab: Lab) -> tuple[Evidence, bool | None]:
+    """Its result says that the gaps are gone once no limit binds."""
     if "clip-before-sync" in lab.explanations(evidence).causes:
         return evidence, None  # shrinking would hide that
     shrunk = _shrink_enough(evidence, lab)
@@ -32,7 +33,7 @@ def _see_past_clipping(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
         return shrunk, None
     if _share_of_gradient(shrunk) < HIDDEN_SHARE:
         return in_doubt(evidence, _hidden("what it adds outweighs a gradient that is too small to be clipped")), None
-    return evidence, None
+    return evidence, bool(evidence.gaps) and not shrunk.gaps
 
 
 def _shrink_enough(evidence: Evidence, lab: Lab) -> Evidence | None:
@@ -91,4 +92,4 @@ def _may_hide_a_scale(gap: Gap) -> bool:
     return bool(gap.ranks[0].edits) and (factor is None or not fit.is_round(factor.value))
 
 
-SEE_PAST_CLIPPING: Experiment[None] = Experiment(Stage.CLIPPING, _applies, _see_past_clipping)
+SEE_PAST_CLIPPING: Experiment[bool] = Experiment(Stage.CLIPPING, _applies, _see_past_clipping)

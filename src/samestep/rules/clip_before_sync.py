@@ -7,11 +7,12 @@ import numpy as np
 
 from samestep.analysis import fit, gradients
 from samestep.analysis.evidence import Evidence
-from samestep.analysis.gradients import Gap
+from samestep.analysis.gradients import Gap, scales_each_rank_apart
 from samestep.analysis.layout import Layout
+from samestep.experiments import clipping
 from samestep.findings import Finding, at
 from samestep.recording.events import Collective, Sketches
-from samestep.rules.phrases import gap_note, per_shard, proof, subjects
+from samestep.rules.phrases import factor_text, gap_note, per_shard, proof, subjects
 from samestep.rules.rule import GRADIENTS, Rule
 
 ONE_LENGTH = 0.9  # clipped gradients have one length, but sketches only estimate it
@@ -25,6 +26,7 @@ class LocalClip:
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     clip = _of_whole_gradients(gap) if gradients.clipped_apart(gap.ranks) else _of_pieces(gap) or _of_shards(gap)
+    clip = clip or _by_another_norm(evidence, gap)
     if clip is None:
         return None
     reduction = next((call.site for call in reversed(evidence.first.of(Collective, gap.step)) if call.subject), None)
@@ -68,11 +70,27 @@ def _of_pieces(gap: Gap) -> LocalClip | None:
         return None
     norms = [(gradients.whole_norm(gradients.own_gradient(u)), gradients.whole_norm(u.unclipped)) for u in gap.ranks]
     by_rank = [after / before for after, before in norms if before]
-    if not by_rank or not fit.is_uneven(np.array(by_rank)):
+    if not by_rank or not fit.is_uneven(np.array(by_rank)) or not scales_each_rank_apart(gap.ranks):
         return None
     return LocalClip(
         f"each rank scales its slice of the gradient by a factor of its own: {per_shard(by_rank)}",
         _up_to_scale(gap, gradients.unclipped(gap.ranks), gradients.unclipped([gap.reference])),
+    )
+
+
+def _by_another_norm(evidence: Evidence, gap: Gap) -> LocalClip | None:
+    """All ranks agree on a factor, and it is not one device's."""
+    if not Layout.of_gradients(gap.ranks).has_pieces or (factor := fit.common_factor(gap)) is None:
+        return None
+    before = gradients.unclipped(gap.ranks), gradients.unclipped([gap.reference])
+    agreed_before = bool(before[0]) and not gap.tolerance.exceeded(*before)
+    is_a_clip = gradients.seen_unclipped(gap.ranks, gap.reference) and agreed_before
+    if not is_a_clip and not clipping.SEE_PAST_CLIPPING.result(evidence):
+        return None
+    return LocalClip(
+        f"the ranks clip by another norm than one device, which leaves a gradient {factor_text(factor.value)} times "
+        "as large. Each piece must count in the norm once, and so must each copy",
+        gap.size_after(factor.corrected),
     )
 
 
@@ -109,4 +127,4 @@ def _shrinks_the_largest(weighting: fit.Weighting, used: np.ndarray) -> bool:
     return bool(cut.size) and cut.min() > ONE_LENGTH * lengths.max()
 
 
-RULE: Rule = Rule("clip-before-sync", 150, GRADIENTS, explain=explain)
+RULE: Rule = Rule("clip-before-sync", 150, GRADIENTS, explain=explain, symptoms=("unexplained",))

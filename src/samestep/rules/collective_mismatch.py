@@ -86,6 +86,8 @@ def _branch(evidence: Evidence, mismatch: collectives.Mismatch, blamed: int) -> 
 def _describe(call: Collective) -> str:
     if call.kind == "barrier":
         return call.kind
+    if call.kind in ("send", "recv"):
+        return f"send to rank {call.members[1]}" if call.kind == "send" else f"recv from rank {call.members[0]}"
     return f"{call.kind} of {call.subject or f'{call.size} {call.dtype} values'}"
 
 

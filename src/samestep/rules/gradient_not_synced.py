@@ -8,6 +8,7 @@ import numpy as np
 from samestep.analysis import collectives, fit, gradients, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
+from samestep.analysis.layout import Layout
 from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Passed, Result, Skipped
 from samestep.recording.events import Backward, Collective, Update, WrapperCall
@@ -26,6 +27,8 @@ ADVICE = {
     "bypassed": "call the model through the wrapper that reduces its gradients",
     "unreduced-pass": "all_reduce each gradient after the last backward pass, "
     "since the wrapper does not reduce that one",
+    "split": "each rank uses {names} on its own slice of the work, so all_reduce the gradient before the step, "
+    "over the ranks that split the model. If a layer's input is shared, its gradient must be summed too",
     "unwrapped": "all_reduce each gradient before the step",
 }
 
@@ -45,12 +48,14 @@ def _behind(evidence: Evidence, drift: replicas.Drift) -> Finding | None:
     for step in (step for step in evidence.agreement.steps if step <= drift.step):
         found = gradients.updates(evidence.recording, step)
         unsynced = replicas.unsynced(found)
-        if set(unsynced) & set(drift.names):
+        if set(unsynced) & set(drift.names) and not (evidence.gaps and gradients.scales_each_rank_apart(found)):
             return _local_gradient(evidence, found, unsynced, next((g for g in evidence.gaps if g.step == step), None))
     return None
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
+    if gradients.scales_each_rank_apart(gap.ranks):
+        return None
     if not gap.ranks[0].reduces and (unsynced := replicas.unsynced(gap.ranks)):
         return _local_gradient(evidence, gap.ranks, unsynced, gap)
     weighting = fit.reweigh(gap)
@@ -82,12 +87,15 @@ def _local_gradient(evidence: Evidence, found: list[Update], unsynced: list[str]
     averaged = fit.reweigh(gap) if gap else None
     if gap and averaged:
         notes.append(proof("reducing them over the ranks", gap.size, gap.size_after(averaged.corrected)))
-    values = (update.gradients.get(unsynced[0]) for update in found)
+    copies = Layout.of_gradients(found).copies(unsynced[0])
+    blobs = (
+        {rank: (value := found[rank].gradients.get(unsynced[0])) and value.blob for rank in ranks} for ranks in copies
+    )
     return Finding(
         RULE.cause,
         f"each rank updates {some(unsynced)} with its own gradient",
         step=found[0].step,
-        ranks=tuple(collectives.odd_ones({rank: value and value.blob for rank, value in enumerate(values)})),
+        ranks=tuple(sorted(rank for by_rank in blobs for rank in collectives.odd_ones(by_rank))),
         subjects=subjects(unsynced),
         locations=at(*_places(evidence, found[0], variant)),
         notes=tuple(notes),
@@ -102,6 +110,8 @@ def _variant(evidence: Evidence, update: Update, unsynced: list[str]) -> str:
     calls = evidence.first.of(WrapperCall, update.step)
     if any(event.in_forward for event in evidence.first.of(Backward, update.step)):
         return "in-forward"
+    if any(len(group) > 1 for group in evidence.split.groups) and _differ_between_partners(evidence, update, unsynced):
+        return "split"
     if len(unsynced) < len(update.gradients):
         return "outside-wrapper"
     if calls and not calls[-1].syncs:
@@ -111,6 +121,11 @@ def _variant(evidence: Evidence, update: Update, unsynced: list[str]) -> str:
     if not evidence.landmark("wrap"):
         return "unwrapped"
     return "unreduced-pass" if calls else "bypassed"
+
+
+def _differ_between_partners(evidence: Evidence, update: Update, unsynced: list[str]) -> bool:
+    found = gradients.updates(evidence.recording, update.step)
+    return any(unsynced[0] in replicas.unsynced([found[rank] for rank in group]) for group in evidence.split.groups)
 
 
 def _places(evidence: Evidence, update: Update, variant: str) -> list[Candidate]:

@@ -1,5 +1,7 @@
 """A mean of means over unequal counts."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from samestep.analysis import fit
@@ -43,6 +45,8 @@ def _from_the_fit(evidence: Evidence, gap: Gap, weighting: fit.Weighting, used: 
             f"each {word} divides by a figure of its own shard, "
             f"so a sample counts {factor_text(shares[0], digits=3)} times as much as on one device"
         )
+    elif heavy == light and evidence.split.has_stages:
+        return _of_micro_batches(evidence, gap, weighting, shares)
     elif heavy == light:
         message = f"the {word}s' losses are averaged equally, though they cover unequal counts"
     else:
@@ -51,6 +55,20 @@ def _from_the_fit(evidence: Evidence, gap: Gap, weighting: fit.Weighting, used: 
     split = ":".join(f"{share:.3g}" for share in weighting.right / weighting.right.sum())
     remedy = proof(f"weighting the parts {split}", gap.size, gap.size_after(weighting.corrected))
     return _finding(evidence, gap, message, _reductions(evidence, gap.step), (remedy,))
+
+
+def _of_micro_batches(evidence: Evidence, gap: Gap, weighting: fit.Weighting, shares: np.ndarray) -> Finding:
+    ratio = factor_text(shares.max() / shares.min(), digits=3)
+    remedy = proof("weighting them as one device does", gap.size, gap.size_after(weighting.corrected))
+    message = f"a sample in one micro-batch of the step counts {ratio} times as much as one in another"
+    finding = _finding(evidence, gap, message, _reductions(evidence, gap.step), (remedy,))
+    schedules = (entry for entry in evidence.first.of(Setting) if (entry.name, entry.value) == ("scale_grads", "True"))
+    return replace(
+        finding,
+        locations=(*at(*((entry.site, "scales the gradients") for entry in schedules)), *finding.locations)[:3],
+        help="sum the loss of each micro-batch, and divide it once by the count of the whole step",
+        variant="micro-batches",
+    )
 
 
 def _follows_the_data(evidence: Evidence, gap: Gap) -> bool:

@@ -98,8 +98,10 @@ class DeepSpeed(Engine):
             arrays = {key: slot for key, slot in held.items() if torch.is_tensor(slot) and slot.dim()}
             return {key: self._in_partition(weight, slot[start : start + length]) for key, slot in arrays.items()}
         mapping = getattr(weight, "_hp_mapping", None)
-        slots = (mapping.optim_fragment or {}) if mapping else {}
-        return {key: self._fragment(weight, slot, mapping.lp_fragment_address.start) for key, slot in slots.items()}
+        if mapping is None:
+            return {}
+        start = mapping.lp_fragment_address.start
+        return {key: self._fragment(weight, slot, start) for key, slot in (mapping.optim_fragment or {}).items()}
 
     def settings(self) -> GroupSettings:
         return self._basic.settings()

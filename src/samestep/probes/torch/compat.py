@@ -158,6 +158,11 @@ def is_managed_by_zero(parameter: torch.Tensor) -> bool:
     return hasattr(parameter, "ds_id") or hasattr(parameter, "_hp_mapping")
 
 
+def is_sharded_tensor(tensor: torch.Tensor) -> bool:
+    """The kind that FSDP1's sharded state dict holds."""
+    return type(tensor).__name__ == "ShardedTensor"
+
+
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This rank's part of a DTensor or of a partitioned parameter; any other tensor itself."""
     if type(tensor) is torch.Tensor:
@@ -166,6 +171,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
         with unobserved():
             values = tensor.ds_tensor[: partition.length]
             return values if partition.is_part else values.view(partition.whole)
+    if is_sharded_tensor(tensor):
+        shards = tensor.local_shards()
+        return shards[0].tensor if shards else torch.empty((0,) * len(tensor.size()), dtype=tensor.dtype)
     tensor = getattr(tensor, "_local_tensor", tensor)
     return tensor.elem if type(tensor).__name__ == AWAITED_TENSOR else tensor
 

@@ -96,6 +96,10 @@ def _register(flat: torch.Tensor) -> None:
         _by_module.setdefault(info.module, {})[info.param_name] = _by_module[info.prim_module][info.prim_param_name]
 
 
+def in_use() -> bool:
+    return bool(_by_module)
+
+
 def weights_of(module: nn.Module) -> dict[str, Any]:
     """A module's own parameters, as they would be with no FSDP1 around it."""
     own = compat.own_parameters(module)

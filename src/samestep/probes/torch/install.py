@@ -1,6 +1,6 @@
 """Wires the observers to whatever the plan alters. Nothing here reads its Changes, which may arrive later."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 
 import torch
@@ -136,6 +136,7 @@ def _observe(session: Session, devices: Devices) -> None:
     after_recording: list[Callable[[State], None]] = [gradients.follow, usages.model_entered]
     if replay:
         after_recording.append(partial(force_weights, session, models, engines))
+        after_recording.append(lambda state: tracer.forget(_weights(models, state)))
     origins = Origins(session)
     states = States(session, models, origins, after_recording)
 
@@ -219,6 +220,10 @@ def _observe(session: Session, devices: Devices) -> None:
         usages,
     )
     compat.enter_for_good(ops)
+
+
+def _weights(models: Models, state: State) -> Iterator[torch.Tensor]:
+    return (tensor for _, tensor, kind in models.tensors(state.model) if kind == "parameter")
 
 
 def _restore_any_snapshot(

@@ -4,6 +4,7 @@ A DTensor and a parameter of ZeRO stage 3 say so themselves. Any other tensor is
 """
 
 import math
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import Any
 
@@ -34,12 +35,27 @@ def mark_like(weight: torch.Tensor, tensor: Any) -> Any:
     return tensor
 
 
+def mark_aliases(tensors: Iterable[torch.Tensor]) -> None:
+    """A state dict holds other tensors on its weights' memory."""
+
+    def memory(tensor: torch.Tensor) -> tuple[int, tuple[int, ...]]:
+        return compat.local(tensor).data_ptr(), tuple(compat.local(tensor).shape)
+
+    known = {memory(weight): piece for weight, piece in _marked.items() if weight.layout == torch.strided}
+    for tensor in tensors if known else ():
+        if tensor.layout == torch.strided:
+            mark(tensor, known.get(memory(tensor)))
+
+
 def piece_of(tensor: torch.Tensor) -> Piece | None:
     """None if every rank holds all of it."""
     own = None
     if hasattr(tensor, "placements"):
         mesh = tensor.device_mesh
         own = _on_mesh(tuple(tensor.shape), tuple(tensor.placements), tuple(mesh.shape), _coordinate(mesh))
+    elif compat.is_sharded_tensor(tensor):
+        starts = [shard.metadata.shard_offsets for shard in tensor.local_shards()]
+        own = Piece(tuple(tensor.size()), tuple(starts[0]) if starts else (0,) * len(tensor.size()))
     elif (partition := compat.zero_partition(tensor)) and partition.is_part:
         own = Piece(partition.whole, (partition.start,), flat=True)
     return own or _marked.get(tensor)

@@ -84,7 +84,7 @@ class Distributed:
         asked = Nodes(max(1, given.num_nodes), ranks_each if ranks_each > 0 else self._session.num_devices)
         python = [] if given.no_python else [sys.executable, "-u", *(["-m"] if given.module else [])]
         local_rank = [] if given.no_local_rank else ["--local_rank=${local_rank}"]
-        program, *words = *python, given.user_script, *local_rank, *given.user_args
+        program, *words = [*python, given.user_script, *local_rank] + given.user_args
         self._run_workers(nodes.decide(self._session, asked), program, words)
 
     def _mesh(self, original: Original, *args: Any, **kwargs: Any) -> Any:

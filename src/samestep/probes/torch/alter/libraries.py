@@ -56,12 +56,23 @@ def libraries(session: Session) -> list[Patch]:
         with session.mute():
             return original(*args, **kwargs)
 
+    def schedule_made(original: Original, schedule: Any, /, *args: Any, **kwargs: Any) -> None:
+        original(schedule, *args, **kwargs)
+        session.note("library", "pipelining")
+        if hasattr(schedule, "scale_grads"):
+            session.emit(Setting(session.step, "scale_grads", str(schedule.scale_grads), session.sites.here()))
+
+    def engine_made(original: Original, engine: Any, /, *args: Any, **kwargs: Any) -> None:
+        session.note("library", "deepspeed")
+        original(engine, *args, **kwargs)
+        session.state("deepspeed steps the scheduler", engine.lr_scheduler is not None)
+
     trials = ("_shape_inference", "_forward_metadata_inference", "_backward_metadata_inference")
     return [
         *(Patch("torch.distributed.pipelining.stage", f"PipelineStage.{name}", learn_shapes, True) for name in trials),
-        Patch("torch.distributed.pipelining.stage", "PipelineStage.__init__", used("pipelining")),
+        Patch("torch.distributed.pipelining.schedules", "_PipelineSchedule.__init__", schedule_made, optional=True),
         Patch("torch.distributed.fsdp", "FullyShardedDataParallel.__init__", used("fsdp1")),
-        Patch("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", used("deepspeed")),
+        Patch("deepspeed.runtime.engine", "DeepSpeedEngine.__init__", engine_made),
         Patch("lightning.pytorch", "Trainer.__init__", lightning),
         Patch("pytorch_lightning", "Trainer.__init__", lightning),
         Patch("lightning.fabric", "Fabric.__init__", lightning),

@@ -9,7 +9,7 @@ import torch
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
-from samestep.probes.torch import c10d, compat
+from samestep.probes.torch import c10d, compat, flat_parameters
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
@@ -195,18 +195,24 @@ def _fingerprint(kind: str, sent: list[torch.Tensor]) -> Fingerprint:
         if kind == "all_reduce":
             return Fingerprint(checksum=_checksum(sent[0]))
         if kind in ("broadcast", "all_gather"):
-            return Fingerprint(digest=digest(to_array(sent[0])))
+            return Fingerprint(digest=digest(_values(sent[0])))
     return Fingerprint()
 
 
 def _completed(step: int, entered: Collective, received: list[torch.Tensor]) -> Completed:
     if entered.checksum is None and not entered.digest:
         return Completed(step, entered.group, entered.number)
-    arrays = [to_array(tensor) for tensor in received]
+    arrays = [_values(tensor) for tensor in received]
     if entered.kind == "all_gather" and len(arrays) == 1:
         arrays = np.split(arrays[0].reshape(-1), len(entered.members))
     total = None if entered.checksum is None else _checksum(received[0])
     return Completed(step, entered.group, entered.number, total, tuple(map(digest, arrays)))
+
+
+def _values(tensor: torch.Tensor) -> np.ndarray:
+    """Memory that NumPy has seen can never be resized, and FSDP1 frees what it has gathered in that way."""
+    with compat.unobserved():
+        return to_array(tensor.clone() if flat_parameters.in_use() else tensor)
 
 
 def _checksum(tensor: torch.Tensor) -> np.ndarray | None:

@@ -8,9 +8,9 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.collectives import Collectives, kind_of
+from samestep.probes.torch.observe.collectives import Collectives, kind_of, sent_tensors
 from samestep.probes.torch.observe.cuts import Cuts
-from samestep.probes.torch.observe.draws import Draws
+from samestep.probes.torch.observe.draws import DROPOUTS, Draws
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.hand_updates import HandUpdates
 from samestep.probes.torch.observe.lineage import Lineage
@@ -69,6 +69,8 @@ class Ops(compat.DispatchMode):
         kwargs = kwargs or {}
         session = self._session
         if types and (session.modules or session.in_backward) and compat.communicates(types):
+            if compat.op_name(op) in DROPOUTS:
+                return self._draws.without_dropout(op, args)
             return NotImplemented  # the tensor's own class runs it, and we see the local ops and collectives of that
         if compat.is_pretending():
             return op(*args, **kwargs)
@@ -76,7 +78,9 @@ class Ops(compat.DispatchMode):
         if namespace == "c10d":
             return self._communicate(op, name, args, kwargs)
         if namespace == "_c10d_functional" and not types:
-            return self._collectives.run_functional(op, args, kwargs, lambda: op(*args, **kwargs))
+            result = self._collectives.run_functional(op, args, kwargs, lambda: op(*args, **kwargs))
+            self._tracer.passed_on(tensors_in(args), tensors_in(result))
+            return result
         return self._compute(op, args, kwargs)
 
     def _compute(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -115,6 +119,7 @@ class Ops(compat.DispatchMode):
         probe = self._transfers if name in TRANSFERS else self._collectives
         result = probe.run(op, args, kwargs, lambda: op(*args, **kwargs))
         self._lineage.shared(tensors := tensors_in(args), is_reduced="broadcast" not in name)
+        self._tracer.passed_on(sent_tensors(compat.op_arguments(op, args, kwargs)), tensors_in(args[0]))
         if self._usages.following and kind_of(name) in ("all_gather", "all_to_all"):
             self._usages.gathered(tensors)
         for tensor in tensors:

@@ -14,7 +14,7 @@ from samestep.probes.sites import called_by
 from samestep.probes.torch import compat, module_tree
 from samestep.probes.torch.observe.lineage import Lineage
 from samestep.probes.torch.observe.state import States
-from samestep.probes.torch.placing import can_be_placed, piece_of
+from samestep.probes.torch.placing import can_be_placed, mark_aliases, piece_of
 from samestep.probes.torch.tensors import blob_of, sketch_of
 from samestep.recording.events import Saved, Value
 
@@ -52,7 +52,9 @@ def on_saving(react: Callable[[Any, str], None]) -> list[Patch]:
 def describe(content: Any) -> dict[str, tuple[Value, torch.Tensor]]:
     found = {}
     with compat.unobserved():
-        for key, tensor in _tensors(content, ()):
+        named = list(_tensors(content, ()))
+        mark_aliases(tensor for _, tensor in named)
+        for key, tensor in named:
             if tensor.is_floating_point() and compat.has_values(tensor) and can_be_placed(tensor):
                 blob, array = blob_of(tensor)
                 found[key] = Value(blob, sketch_of(tensor, array), "buffer", piece=piece_of(tensor)), tensor

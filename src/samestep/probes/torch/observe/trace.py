@@ -1,7 +1,7 @@
 """Summarises ops: every one in a traced step, and otherwise only those that reduce a batch to a number."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,16 @@ class Tracer:
 
     def producer(self, tensor: torch.Tensor) -> int | None:
         return self._producers.get(compat.storage_key(tensor))
+
+    def forget(self, weights: Iterable[torch.Tensor]) -> None:
+        """A replay replaces a model's weights, so the ops that made them lead nowhere."""
+        for weight in weights if self.tracing else ():
+            self._producers.pop(compat.storage_key(weight), None)
+
+    def passed_on(self, sent: list[torch.Tensor], received: list[torch.Tensor]) -> None:
+        """What a collective inside a model gives follows from what it was given."""
+        if self.tracing and self._session.modules and sent and (number := self.producer(sent[0])) is not None:
+            self._producers.update(dict.fromkeys(map(compat.storage_key, received), number))
 
     def reduction(self, name: str, operands: list[torch.Tensor], outputs: list[torch.Tensor]) -> None:
         """The ops that end in a loss are cheap to keep, and give most findings their line."""

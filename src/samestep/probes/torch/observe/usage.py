@@ -76,7 +76,8 @@ class Usages:
             if features and (axis := features.axis_in(operand)) is not None:
                 self._used(name, features, operand, axis, outputs)
         if name in PRODUCTS:
-            self._product(name, *(args[index] for index in PRODUCTS[name]), outputs[0])
+            values, weight = (args[index] for index in PRODUCTS[name])
+            self._product(name, values, weight, outputs[0])
         elif operands:
             self._note_input(name, operands, outputs[0])
 

@@ -1,0 +1,40 @@
+"""Fixes in the terms of the libraries that split a model: FSDP1, DeepSpeed, DTensor and torch's pipelines."""
+
+from samestep.advice.table import Table
+from samestep.analysis.evidence import Evidence
+from samestep.findings import Finding
+
+
+def _pipeline_scale(evidence: Evidence, finding: Finding) -> str:
+    if evidence.setting("scale_grads") != "True":
+        return ""
+    return (
+        "the schedule divides the parameters' gradients by the number of micro-batches at the end of each step(), "
+        "with those of earlier calls. Pass scale_grads=False, and divide the loss yourself"
+    )
+
+
+def _deepspeed_schedule(evidence: Evidence, finding: Finding) -> str:
+    if evidence.setting("deepspeed steps the scheduler") != "False" or not evidence.landmark("scheduler"):
+        return ""
+    return (
+        "give the scheduler to deepspeed.initialize(lr_scheduler=...), and do not step it yourself: "
+        "the number of micro-batches in an update follows the number of ranks"
+    )
+
+
+BY_LIBRARY: dict[str, Table] = {
+    "fsdp1": {
+        "clip-before-sync": "call the wrapper's own method, model.clip_grad_norm_(max_norm), on every rank",
+        ("gradient-not-synced", "outside-wrapper"): (
+            "FSDP reduces only what it flattens. Take these out of ignored_modules and ignored_states, "
+            "or all_reduce their gradients before the step"
+        ),
+    },
+    "deepspeed": {
+        "clip-before-sync": 'set "gradient_clipping" in the config: the engine clips by the norm of all partitions',
+        "schedule-differs": _deepspeed_schedule,
+        ("gradient-not-synced", "unwrapped"): "call engine.backward(loss), which reduces the gradients",
+    },
+    "pipelining": {("loss-weighting", "micro-batches"): _pipeline_scale, "gradient-scale": _pipeline_scale},
+}
