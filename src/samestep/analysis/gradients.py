@@ -19,6 +19,7 @@ WHOLE_FLOOR = 2e-6
 TENSOR_ROUNDINGS = 8
 WHOLE_ROUNDINGS = 2
 LARGEST_ROUNDING = 0.03  # summing in another order can flip a ReLU, which moves a deep network's gradient this far
+NORM_ROUNDING = 1e-9  # for each value of a float32 tensor whose norm the CPU takes
 NUDGE_MARGIN = 4  # two or four nudged runs are a small sample of what rounding can do
 
 
@@ -224,6 +225,16 @@ def seen_unclipped(ranks: Sequence[Update], reference: Update) -> bool:
     return bool(ranks[0].clip_site and reference.clip_site) and not clipped_apart(ranks)
 
 
+def _without_a_norms_rounding(ranks: Sequence[Update], reference: Update) -> Sketches:
+    """The CPU rounds the norm of a large tensor more than those of its pieces, and clipping spreads that to all."""
+    observed, expected = applied(ranks), applied([reference])
+    if not Layout.of_gradients(ranks).has_pieces or not whole_norm(observed) or not is_edited([reference], expected):
+        return {}
+    largest = max(math.prod(value.whole_shape) for value in reference.gradients.values())
+    factor = whole_norm(expected) / whole_norm(observed)
+    return combine([(factor, observed)]) if abs(factor - 1) < min(NORM_ROUNDING * largest, LARGEST_ROUNDING) else {}
+
+
 def compare(
     step: int, ranks: list[Update], reference: Update, tolerance: Tolerance, groups: Sequence[tuple[int, ...]] = ()
 ) -> Gap:
@@ -233,6 +244,8 @@ def compare(
         observed, expected = view(ranks), view([reference])
         if names := tolerance.exceeded(observed, expected):
             break
+    if names and view is applied and (rescaled := _without_a_norms_rounding(ranks, reference)):
+        observed, names = rescaled, tolerance.exceeded(rescaled, expected)
     summed = combine([(len(ranks), observed)]) if names and ranks[0].reduces else {}
     if summed and relative(summed, expected) < relative(observed, expected):
         # Whether it divides is hidden inside it, and shows in the update alone.

@@ -10,11 +10,20 @@ def line_that_scales(evidence: Evidence, step: int, factor: float) -> Site | Non
     """The line at which the ranks scale the loss by this much, and one device does not."""
     comparison = evidence.comparison
     alone = _first_factors(comparison.one, step) if comparison.one else {}
-    for site, found in _first_factors(comparison.candidate.ranks[0], step).items():
+    with_the_loss = comparison.candidate.ranks[evidence.split.pipelines[0][-1]]
+    for site, found in _first_factors(with_the_loss, step).items():
         # A division by a count of tokens differs by about as much, and is no mistake.
         if fit.is_factor(found, factor) and alone.get(site, 1) == 1:
             return site
     return None
+
+
+def line_that_a_pipeline_lacks(evidence: Evidence, step: int, factor: float) -> Site | None:
+    """The line at which one device divides the loss by this much, and that the last stage never gets to."""
+    one, last_stage = evidence.comparison.one, evidence.ranks[evidence.split.pipelines[0][-1]]
+    alone = _first_factors(one, step) if one and evidence.split.has_stages else {}
+    missing = (site for site, found in alone.items() if fit.is_factor(found * factor, 1))
+    return next((site for site in missing if site not in _first_factors(last_stage, step)), None)
 
 
 def _first_factors(process: Process, step: int) -> dict[Site | None, float]:

@@ -99,7 +99,7 @@ def _dealt(by_rank: list[list[Section]]) -> list[np.ndarray] | None:
     start = 0
     for section in zip(*by_rank):
         lengths, whole = [length for length, _ in section], section[0][1]
-        num_sharing, rest = divmod(sum(lengths), whole)
+        num_sharing, rest = divmod(sum(lengths), whole) if whole else (0, 0)
         if rest or not num_sharing or (num_sharing > 1 and (len(set(lengths)) > 1 or len(lengths) % num_sharing)):
             return None
         for rank, length in enumerate(lengths):

@@ -40,6 +40,9 @@ class Runs:
     def record(self, fixed_randomness: bool = False) -> Run:
         plan = replace(self.plan, fixed_randomness=fixed_randomness)
         run = self._record(plan, "recording")
+        if run.crashed and "No module named 'flash_attn'" in run.output and not plan.lacks_flash_attn:
+            plan = replace(plan, lacks_flash_attn=True)
+            run = self._record(plan, "recording with a stand-in for flash_attn")
         if not plan.scheduler:
             run, plan = self._with_a_scheduler(run, plan)
         if half_types := run.recording.notes("half"):

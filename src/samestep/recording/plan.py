@@ -101,6 +101,7 @@ class Plan:
     snapshot_states: tuple[str, ...] = ()
     snapshot_optimizer: int = 0
     snapshot_stand_ins: tuple[int, ...] = ()  # the ranks that are given another rank's part
+    lacks_flash_attn: bool = False  # the script imports it, and it is not installed
     placement: str = ""  # where the ranks' plain tensors lie in one device's model: see placement.py
     changes: Changes = field(default_factory=Changes)
     held: bool = False  # wait for RELEASE_FILE once the framework is imported

@@ -82,6 +82,8 @@ def _by_another_norm(evidence: Evidence, gap: Gap) -> LocalClip | None:
     """All ranks agree on a factor, and it is not one device's."""
     if not Layout.of_gradients(gap.ranks).has_pieces or (factor := fit.common_factor(gap)) is None:
         return None
+    if fit.is_factor(factor.value, 1):
+        return None  # a norm of many float32 values is rounded this much
     before = gradients.unclipped(gap.ranks), gradients.unclipped([gap.reference])
     agreed_before = bool(before[0]) and not gap.tolerance.exceeded(*before)
     is_a_clip = gradients.seen_unclipped(gap.ranks, gap.reference) and agreed_before

@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from samestep.analysis import (
     fit,
@@ -159,7 +159,7 @@ def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Findin
     is_whole = len(gap.names) == len(gap.expected) or gap.size > MOST_OF_IT * abs(factor - 1)
     subject = "the gradient" if is_whole else f"the gradient of {some(gap.names)}"
     notes = (gap_note(gap), remedy)
-    return Finding(
+    finding = Finding(
         RULE.cause,
         f"{subject} is {factor_text(factor)} times what one device gets from the same samples",
         step=gap.step,
@@ -171,6 +171,39 @@ def _finding(evidence: Evidence, gap: Gap, factor: float, remedy: str) -> Findin
         confirmed=True,
         variant="forward-only" if suspects.forward_only else "",
     )
+    return _in_a_split_model(evidence, gap, factor, finding) if not suspects.scaling else finding
+
+
+def _in_a_split_model(evidence: Evidence, gap: Gap, factor: float, finding: Finding) -> Finding:
+    """Its factors have other sources than the average over shards of the data."""
+    split = evidence.split
+    if split.has_stages and len(gap.names) == len(gap.expected):
+        last_stage = evidence.ranks[split.pipelines[0][-1]]
+        places = [
+            *((op.site, "makes the pipeline's loss") for op in last_stage.of(Op, gap.step)[:1]),
+            (
+                scales.line_that_a_pipeline_lacks(evidence, gap.step, factor),
+                f"divides by {factor:.4g} on one device only",
+            ),
+            (evidence.backward_site(gap.step), ""),
+        ]
+        advice = (
+            "a pipeline adds up its micro-batches' gradients, so divide their losses as one device's loop does, once"
+        )
+        return replace(finding, locations=at(*places), help=advice, variant="pipeline")
+    if split.routes_tokens and all(name in {n for slices in split.slices for n in slices} for name in gap.names):
+        advice = (
+            "an expert is sent the tokens of all ranks, so its gradient is already their sum. "
+            "Divide it by the number of ranks that the other gradients are averaged over, once"
+        )
+        return replace(finding, help=advice, variant="experts")
+    if len(split.groups) == 1 < evidence.world_size and not split.cuts_sequences:
+        advice = (
+            "all ranks work on the same samples. Sum a gradient that each has a part of, "
+            "and leave alone one that each has whole"
+        )
+        return replace(finding, help=advice, variant="slices")
+    return finding
 
 
 def _was_shrunk(evidence: Evidence) -> bool:

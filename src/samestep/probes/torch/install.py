@@ -18,6 +18,7 @@ from samestep.probes.torch.alter.devices import Devices, ExistingDevices, genera
 from samestep.probes.torch.alter.distributed import Distributed
 from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
+from samestep.probes.torch.alter.flash_attention import flash_attention
 from samestep.probes.torch.alter.float32 import in_float32
 from samestep.probes.torch.alter.fsdp1 import fsdp1
 from samestep.probes.torch.alter.gathering import differentiable_gather
@@ -93,7 +94,7 @@ def _adapt(session: Session, devices: Devices) -> None:
     session.apply(devices.patches())
     torch.Generator = generator_class(devices)
     if devices.virtual:
-        session.apply(virtual_gpus(session, devices))
+        session.apply([*virtual_gpus(session, devices), *flash_attention(session)])
     else:
         session.apply(real_gpus())
         ExistingDevices(session, devices).__enter__()

@@ -90,8 +90,9 @@ class Usages:
         along = 1 if name == "convolution" else -1
         features = self._begin(own_name, 0 if is_transposed else 1, output, along)
         self._state(features, "made")
-        if (source := self._inputs.get(compat.address(values))) is not None:
-            self._state(features, "joined" if source[1] else "picked", shape=source[1])
+        _, lengths = self._inputs.get(compat.address(values), (None, None))
+        if lengths is not None and sum(lengths) in (0, values.shape[-1]):
+            self._state(features, "joined" if lengths else "picked", shape=lengths)
         elif values.dim() > 1 and values.shape[-1] > 1 and 1 not in values.stride():
             self._state(features, "picked")
 
@@ -138,7 +139,7 @@ class Usages:
             return
         key = compat.storage_key(output)
         if name == "cat" and len(operands) > 1:
-            self._inputs[compat.address(output)] = key, tuple(operand.shape[-1] for operand in operands)
+            self._inputs[compat.address(output)] = key, tuple(filter(None, (entry.shape[-1] for entry in operands)))
         elif (name in PICKS and output.shape != first.shape) or (name == "clone" and 1 not in first.stride()):
             self._inputs[compat.address(output)] = key, ()
         elif output.shape == first.shape and (source := self._inputs.get(compat.address(first))):
