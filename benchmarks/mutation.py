@@ -1,6 +1,7 @@
 """Checks random scripts, and counts the verdicts against what plain runs without samestep show.
 
 planted: each script has one known fault, or none. blind: each has one random edit. smallest: ever smaller faults.
+split: as planted, for each way of splitting a model.
 """
 
 import argparse
@@ -22,7 +23,9 @@ import oracle
 from blind import blind
 from mutants import mutant
 from scripts import script
+from split_scripts import LAYOUTS, split_mutant
 
+COUNTS = {"planted": 100, "blind": 300, "split": 6}
 ONE_BATCH = "sampler = DistributedSampler(dataset)\nloader = DataLoader(dataset, 16 // world, sampler=sampler)"
 # `OFF` is 1 on one device, and a little more on two.
 SMALL_FAULTS = {
@@ -63,6 +66,21 @@ def planted(seeds: range) -> Iterator[str]:
         yield f"{'faulty' if faulty else 'correct'}, {truth}: {report.verdict}{named}"
 
 
+def split(seeds: range) -> Iterator[str]:
+    for layout, seed, faulty in itertools.product(LAYOUTS, seeds, (False, True)):
+        one = split_mutant(layout, seed, faulty)
+        differs = oracle.distance_of_predictions(one) > oracle.MATTERS
+        report = check(one.text, one.num_ranks)
+        causes = [finding.cause for finding in report.findings if finding.severity != "note"]
+        is_right = causes[:1] == [one.cause] if faulty else (report.verdict, causes) == ("same", [])
+        if not is_right or differs != faulty:
+            found = f"{report.verdict} {causes} {report.reason}"
+            print(f"{layout.__name__}, seed {seed}, planted {one.cause}, differs: {differs}: {found}", flush=True)
+        named = ", named first" if faulty and is_right else ""
+        truth = "predictions differ" if differs else "predictions agree"
+        yield f"{'faulty' if faulty else 'correct'}, {truth}: {report.verdict}{named}"
+
+
 def edited_blindly(seeds: range) -> Iterator[str]:
     """A script that does not run to its end is no silent fault, and the next seed takes its place."""
     num_left = len(seeds)
@@ -96,15 +114,16 @@ def smallest() -> Iterator[str]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("kind", choices=["planted", "blind", "smallest"])
-    parser.add_argument("--count", type=int, help="pairs of planted scripts (default 100), or blind ones (default 300)")
+    parser.add_argument("kind", choices=["planted", "blind", "smallest", "split"])
+    parser.add_argument("--count", type=int, help=f"seeds to try (default: {COUNTS})")
     parser.add_argument("--first-seed", type=int, default=0)
     args = parser.parse_args()
-    seeds = range(args.first_seed, args.first_seed + (args.count or (100 if args.kind == "planted" else 300)))
+    seeds = range(args.first_seed, args.first_seed + (args.count or COUNTS.get(args.kind, 0)))
     forking.enable()
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
-        outcomes = {"planted": planted(seeds), "blind": edited_blindly(seeds), "smallest": smallest()}[args.kind]
+        kinds = {"planted": planted, "blind": edited_blindly, "split": split}
+        outcomes = smallest() if args.kind == "smallest" else kinds[args.kind](seeds)
         for outcome, count in sorted(Counter(outcomes).items()):
             print(f"{count:4} {outcome}")
 

@@ -64,6 +64,24 @@ def _final_weights(text):
     return _run(text)["weights"]
 
 
+def _predictions(text):
+    """In float32, which DeepSpeed and FSDP1 insist on. A pipeline's earlier stages have none."""
+    import torch.distributed as dist
+
+    if not dist.is_initialized():
+        dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    names = {}
+    exec(text.replace('dist.init_process_group("gloo")', "").replace("dist.destroy_process_group()", ""), names)
+    found = names["predict"](names["X"][:24])
+    return np.zeros(0) if found is None else found.detach().numpy()
+
+
+def distance_of_predictions(split):
+    """For a model that is split, and so has no weights to lay beside one device's."""
+    (alone,) = run_ranks(1, _predictions, split.text)
+    return _distance(run_ranks(split.num_ranks, _predictions, split.text), alone)
+
+
 def what_differs(mutant):
     """For a blind mutant. None if it does not run to its end even on one rank."""
     text = PRELUDE + mutant.text.replace('dist.init_process_group("gloo")', "")

@@ -6,8 +6,10 @@ from samestep.findings import Finding
 
 
 def _pipeline_scale(evidence: Evidence, finding: Finding) -> str:
-    if evidence.setting("scale_grads") != "True":
+    if finding.variant not in ("pipeline", "micro-batches") or evidence.setting("scale_grads") is None:
         return ""
+    if evidence.setting("scale_grads") == "False":
+        return "with scale_grads=False the schedule adds up its micro-batches' gradients. Divide the loss in loss_fn"
     return (
         "the schedule divides the parameters' gradients by the number of micro-batches at the end of each step(), "
         "with those of earlier calls. Pass scale_grads=False, and divide the loss yourself"
@@ -36,5 +38,5 @@ BY_LIBRARY: dict[str, Table] = {
         "schedule-differs": _deepspeed_schedule,
         ("gradient-not-synced", "unwrapped"): "call engine.backward(loss), which reduces the gradients",
     },
-    "pipelining": {("loss-weighting", "micro-batches"): _pipeline_scale, "gradient-scale": _pipeline_scale},
+    "pipelining": {"loss-weighting": _pipeline_scale, "gradient-scale": _pipeline_scale},
 }

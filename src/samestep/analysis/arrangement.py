@@ -13,7 +13,7 @@ MAX_GROUPS_SHOWN = 4
 
 def describe(ranks: Sequence[Process], split: Split) -> str:
     """Empty where every rank holds everything, and has samples of its own."""
-    ways = _ways(ranks, split) if all(rank.of(Update) for rank in ranks) else []
+    ways = _ways(ranks, split) if ranks and all(rank.of(Update) for rank in ranks) else []
     if not ways:
         return ""
     by_weights: dict[Hashable, list[int]] = defaultdict(list)

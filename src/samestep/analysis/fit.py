@@ -164,6 +164,7 @@ def reweigh(gap: Gap) -> Weighting | None:
     used = least_squares(gap.observed, terms, gap.names)
     exact = used is not None and not gap.tolerance.exceeded({**gap.observed, **used.total}, gap.observed)
     empty = len({part.shard for part in parts}) < len({part.shard for part in everything})
+    empty &= not any(update.slices.keys() & set(gap.names) for update in gap.ranks)  # an expert may get no token
     return Weighting(parts, right.weights, used.weights if used and exact else None, right.total, empty)
 
 

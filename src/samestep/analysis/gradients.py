@@ -103,21 +103,6 @@ def clipped_apart(found: Sequence[Update]) -> bool:
     return bool(ranks_disagree(Layout.of_gradients(found), [only(u.unclipped, u.gradients) for u in found]))
 
 
-def scales_each_rank_apart(found: Sequence[Update]) -> bool:
-    """Whether each rank multiplied its pieces of a reduced gradient by one number, and those numbers differ."""
-    layout = Layout.of_gradients(found)
-    if not layout.has_pieces or ranks_disagree(layout, [only(u.unclipped, u.gradients) for u in found]):
-        return False
-    factors = []
-    for update in found:
-        before, after = only(update.unclipped, update.gradients), own_gradient(update)
-        if whole_norm(before):
-            factors.append(whole_norm(after) / whole_norm(before))
-            if differing(after, combine([(factors[-1], before)])):
-                return False
-    return bool(factors) and max(factors) > min(factors) * (1 + TENSOR_FLOOR)
-
-
 def before_clipping(found: Sequence[Update]) -> Sketches:
     return unclipped(found) if found[0].clip_site and not clipped_apart(found) else applied(found)
 

@@ -68,6 +68,9 @@ class _Survey:
     def _drop_spare_copies(self) -> None:
         """A rank may keep the whole model beside its own part, and never use the rest."""
         trained = list(map(_trained, self._ranks))
+        for spare, rank, held in zip(self._spare, self._ranks, self._held):
+            everything = replicas.values_at(rank, rank.of(Update)[0].step, "updated")
+            spare.update(everything.keys() & self._alone.keys() - held.keys())
         for name, by_rank in self._own_names.items():
             users = {rank for rank, own in by_rank.items() if own in trained[rank]}
             if users and self._alone[name].kind == "parameter":

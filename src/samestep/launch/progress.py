@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from samestep.recording.events import Failure, Progress, Tally, ThreadFailure, Update
-from samestep.recording.plan import Plan
+from samestep.recording.plan import NO_FLASH_ATTN, Plan
 from samestep.recording.reader import Process, Recording
 
 
@@ -25,7 +25,7 @@ class RunProgress:
         # A peer that dies in a collective only echoes the first failure.
         tracebacks += [failure.traceback for failure in recording.everywhere(Failure) if not failure.in_collective]
         for traceback in tracebacks:
-            if traceback not in self._shown:
+            if traceback not in self._shown and NO_FLASH_ATTN not in traceback:
                 self._shown.add(traceback)
                 self._say(traceback)
 

@@ -14,7 +14,7 @@ from samestep.pipeline import gpu_failures, schedulers
 from samestep.pipeline.options import Options
 from samestep.recording import placement
 from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
-from samestep.recording.plan import Changes, Plan, Precision
+from samestep.recording.plan import NO_FLASH_ATTN, Changes, Plan, Precision
 from samestep.recording.reader import Process, Recording
 from samestep.recording.store import STORE, Store
 
@@ -40,7 +40,7 @@ class Runs:
     def record(self, fixed_randomness: bool = False) -> Run:
         plan = replace(self.plan, fixed_randomness=fixed_randomness)
         run = self._record(plan, "recording")
-        if run.crashed and "No module named 'flash_attn'" in run.output and not plan.lacks_flash_attn:
+        if run.crashed and NO_FLASH_ATTN in run.output and not plan.lacks_flash_attn:
             plan = replace(plan, lacks_flash_attn=True)
             run = self._record(plan, "recording with a stand-in for flash_attn")
         if not plan.scheduler:

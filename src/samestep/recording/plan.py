@@ -10,6 +10,7 @@ PLAN_VARIABLE = "SAMESTEP_PLAN"
 WORLD_VARIABLE = "SAMESTEP_WORLD_SIZE"  # set by a launcher whose own count decides
 DEFAULT_WORLD_SIZE = 2
 ON_LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0", "NCCL_SOCKET_IFNAME": "lo"}
+NO_FLASH_ATTN = "No module named 'flash_attn'"  # a run that fails so is repeated with a stand-in
 RELEASE_FILE = "release.json"  # the whole plan of a run that was started early
 # ask: end the run on meeting bfloat16, to be started again in float32. own: leave half precision as it is.
 # autocast: leave that on too.

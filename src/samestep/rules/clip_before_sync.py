@@ -5,9 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from samestep.analysis import fit, gradients
+from samestep.analysis import fit, gradients, piece_factors
 from samestep.analysis.evidence import Evidence
-from samestep.analysis.gradients import Gap, scales_each_rank_apart
+from samestep.analysis.gradients import Gap
 from samestep.analysis.layout import Layout
 from samestep.experiments import clipping
 from samestep.findings import Finding, at
@@ -30,11 +30,11 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     if clip is None:
         return None
     reduction = next((call.site for call in reversed(evidence.first.of(Collective, gap.step)) if call.subject), None)
-    first_edit = next((edit for update in gap.ranks for edit in update.edits), None)
+    in_pieces = Layout.of_gradients(gap.ranks).has_pieces
+    edits = [edit for update in gap.ranks for edit in update.edits[-1 if in_pieces else 0 :]]
     notes = [gap_note(gap)]
     if clip.gap_without_it is not None:
         notes.append(proof("clipping after the reduction", gap.size, clip.gap_without_it))
-    in_pieces = Layout.of_gradients(gap.ranks).has_pieces
     return Finding(
         RULE.cause,
         clip.message,
@@ -42,8 +42,8 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         ranks=evidence.all_ranks,
         subjects=subjects(gap.names),
         locations=at(
-            (gap.ranks[0].clip_site or first_edit, "clips what one shard holds"),
-            (reduction, "the gradients are combined only here"),
+            (gap.ranks[0].clip_site or next(iter(edits), None), "clips what one shard holds"),
+            (None if in_pieces else reduction, "the gradients are combined only here"),
             (gap.ranks[0].site, "steps with the result"),
         ),
         notes=tuple(notes),
@@ -66,15 +66,12 @@ def _of_whole_gradients(gap: Gap) -> LocalClip | None:
 
 def _of_pieces(gap: Gap) -> LocalClip | None:
     """From what each rank multiplied its piece of the gradient by, between the backward pass and the step."""
-    if not Layout.of_gradients(gap.ranks).has_pieces:
-        return None
-    norms = [(gradients.whole_norm(gradients.own_gradient(u)), gradients.whole_norm(u.unclipped)) for u in gap.ranks]
-    by_rank = [after / before for after, before in norms if before]
-    if not by_rank or not fit.is_uneven(np.array(by_rank)) or not scales_each_rank_apart(gap.ranks):
+    factors = piece_factors.find(gap.ranks)
+    if not factors:
         return None
     return LocalClip(
-        f"each rank scales its slice of the gradient by a factor of its own: {per_shard(by_rank)}",
-        _up_to_scale(gap, gradients.unclipped(gap.ranks), gradients.unclipped([gap.reference])),
+        f"each rank scales its slice of the gradient by a factor of its own: {per_shard(factors)}",
+        _up_to_scale(gap, piece_factors.undone(gap.ranks, factors), gap.expected),
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from samestep.analysis import collectives, fit, gradients, replicas, samples
+from samestep.analysis import collectives, fit, gradients, piece_factors, replicas, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.analysis.layout import Layout
@@ -28,7 +28,7 @@ ADVICE = {
     "unreduced-pass": "all_reduce each gradient after the last backward pass, "
     "since the wrapper does not reduce that one",
     "split": "each rank uses {names} on its own slice of the work, so all_reduce the gradient before the step, "
-    "over the ranks that split the model. If a layer's input is shared, its gradient must be summed too",
+    "over the ranks that split the model. The backward pass must also sum the gradient of a sliced layer's input",
     "unwrapped": "all_reduce each gradient before the step",
 }
 
@@ -48,13 +48,13 @@ def _behind(evidence: Evidence, drift: replicas.Drift) -> Finding | None:
     for step in (step for step in evidence.agreement.steps if step <= drift.step):
         found = gradients.updates(evidence.recording, step)
         unsynced = replicas.unsynced(found)
-        if set(unsynced) & set(drift.names) and not (evidence.gaps and gradients.scales_each_rank_apart(found)):
+        if set(unsynced) & set(drift.names) and not (evidence.gaps and piece_factors.find(found)):
             return _local_gradient(evidence, found, unsynced, next((g for g in evidence.gaps if g.step == step), None))
     return None
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    if gradients.scales_each_rank_apart(gap.ranks):
+    if piece_factors.find(gap.ranks):
         return None
     if not gap.ranks[0].reduces and (unsynced := replicas.unsynced(gap.ranks)):
         return _local_gradient(evidence, gap.ranks, unsynced, gap)

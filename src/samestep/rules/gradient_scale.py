@@ -18,6 +18,7 @@ from samestep.recording.events import (
     Backward,
     Collective,
     Op,
+    Setting,
     Site,
     Update,
 )
@@ -180,6 +181,7 @@ def _in_a_split_model(evidence: Evidence, gap: Gap, factor: float, finding: Find
     if split.has_stages and len(gap.names) == len(gap.expected):
         last_stage = evidence.ranks[split.pipelines[0][-1]]
         places = [
+            *((entry.site, "makes the schedule") for entry in last_stage.of(Setting) if entry.name == "scale_grads"),
             *((op.site, "makes the pipeline's loss") for op in last_stage.of(Op, gap.step)[:1]),
             (
                 scales.line_that_a_pipeline_lacks(evidence, gap.step, factor),

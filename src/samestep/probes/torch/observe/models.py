@@ -156,6 +156,8 @@ class Models:
 
     def _placed(self, own_name: str, tensor: torch.Tensor) -> str:
         """A tensor's name on one device. It is empty for one that this rank holds and never uses."""
+        if self._places and (known := self.known_name(tensor)) is not None:
+            return known  # a stage shares its tensors with the whole model that it was cut from
         if own_name not in self._places:
             return own_name
         name, piece = self._places[own_name]
