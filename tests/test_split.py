@@ -65,7 +65,8 @@ def test_dropout_on_a_dtensor_is_not_blamed_for_the_cpus_generators(check):
 @pytest.mark.parametrize("layout", [plain_shards, *slow(dtensor, fsdp1, sends, pipelining, experts)])
 def test_dropout_inside_a_split_model_raises_no_alarm(check, layout):
     def with_dropout(net):
-        return lines(net, "net[1].register_forward_hook(lambda _, __, out: F.dropout(out, 0.2))")
+        hook = "part.register_forward_hook(lambda _, __, out: F.dropout(out, 0.2))"
+        return lines(net, f"for part in net:\n    if type(part).__name__ in ('Block', 'Mixture'):\n        {hook}")
 
     before = "torch.manual_seed(replica)"
     report = check(two_ranks(layout, net=with_dropout, before=before), steps=3)

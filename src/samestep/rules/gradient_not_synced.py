@@ -48,7 +48,9 @@ def _behind(evidence: Evidence, drift: replicas.Drift) -> Finding | None:
     for step in (step for step in evidence.agreement.steps if step <= drift.step):
         found = gradients.updates(evidence.recording, step)
         unsynced = replicas.unsynced(found)
-        if set(unsynced) & set(drift.names) and not (evidence.gaps and piece_factors.find(found)):
+        if unsynced and evidence.gaps and piece_factors.find(found):
+            return None  # a local clip parted them
+        if set(unsynced) & set(drift.names):
             return _local_gradient(evidence, found, unsynced, next((g for g in evidence.gaps if g.step == step), None))
     return None
 

@@ -119,7 +119,8 @@ class DeepSpeed(Engine):
             wrapper.refresh_fp32_params()
         for weight in self.parameters():
             # A small weight of stage 3 stays gathered from one step to the next.
-            if compat.zero_partition(weight) and weight.numel() and not weight.ds_active_sub_modules:
+            is_gathered = compat.zero_partition(weight) and weight.ds_status.name == "AVAILABLE"
+            if is_gathered and not weight.ds_active_sub_modules:
                 weight.partition(has_been_updated=False)
 
     def unscaling(self) -> Unscaling:

@@ -6,12 +6,11 @@ from torch import nn
 
 from samestep.probes.torch import compat
 
-FSDP1 = "FullyShardedDataParallel"
+GATHERERS = {"FullyShardedDataParallel", "DeepSpeedEngine"}  # they gather sharded weights before they call the model
 WRAPPERS = {
     "DistributedDataParallel",
     "DataParallel",
-    FSDP1,
-    "DeepSpeedEngine",
+    *GATHERERS,
     "OptimizedModule",
     "ActivationWrapper",
     "_FabricModule",

@@ -1,14 +1,17 @@
 """Lets FullyShardedDataParallel run on virtual GPUs, and in float32."""
 
+from contextlib import nullcontext
 from dataclasses import fields, replace
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from samestep.probes.patch import Original, Patch, bind
+from samestep.probes.patch import Original, Patch, bind, returning
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import Devices
+
+SETUP = "torch.distributed.fsdp._init_utils"
 
 
 def fsdp1(session: Session, devices: Devices) -> list[Patch]:
@@ -30,12 +33,16 @@ def fsdp1(session: Session, devices: Devices) -> list[Patch]:
                 dist.broadcast(tensor.detach(), dist.get_global_rank(process_group, 0), process_group)
 
     patches = [Patch("torch.distributed.fsdp", "FullyShardedDataParallel.__init__", wrap)]
-    if devices.virtual:
-        setup = "torch.distributed.fsdp._init_utils"
-        patches.append(Patch(setup, "_move_module_to_device", lambda *args, **kwargs: None, optional=True))
-        patches.append(Patch(setup, "_sync_module_params_and_buffers", sync, optional=True))
-        patches.append(Patch(setup, "_get_compute_device", lambda *args, **kwargs: torch.device("cpu"), optional=True))
-    return patches
+    if not devices.virtual:
+        return patches
+    return [
+        *patches,
+        Patch(SETUP, "_move_module_to_device", returning(None), optional=True),
+        Patch(SETUP, "_sync_module_params_and_buffers", sync, optional=True),
+        Patch(SETUP, "_get_compute_device", returning(torch.device("cpu")), optional=True),
+        # It would free the gathered weights, in the belief that it has copied them.
+        Patch(SETUP, "FlatParamHandle.to_cpu", returning(nullcontext()), optional=True),
+    ]
 
 
 def _in_chosen_precision(session: Session, policy: Any) -> Any:

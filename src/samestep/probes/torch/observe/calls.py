@@ -13,7 +13,7 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat
 from samestep.probes.torch.batches import map_batch
-from samestep.probes.torch.module_tree import FSDP1, WRAPPERS, has_class, unwrapped
+from samestep.probes.torch.module_tree import GATHERERS, WRAPPERS, has_class, unwrapped
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.evaluations import Evaluations
 from samestep.probes.torch.observe.lineage import Lineage
@@ -117,8 +117,8 @@ class Calls(TorchFunctionMode):
         session = self._session
         if isinstance(wrapper, nn.parallel.DistributedDataParallel) and torch.is_grad_enabled():
             self._note_wrapper(wrapper)
-        elif session.observing and not (self._entries or session.in_backward) and has_class(wrapper, {FSDP1}):
-            # It gathers the weights before it calls the model, and a replay must have replaced them by then.
+        elif session.observing and not (self._entries or session.in_backward) and has_class(wrapper, GATHERERS):
+            # A replay must have replaced the weights before they are gathered.
             model = self._models.entry(unwrapped(wrapper)).model
             self._states.record(model, "train" if torch.is_grad_enabled() else "eval")
 

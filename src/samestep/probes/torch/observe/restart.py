@@ -77,7 +77,7 @@ class Restart(Listener):
         if self._in_model or not torch.is_grad_enabled() or next(nn.Module.parameters(module), None) is None:
             return original(module, *args, **kwargs)
         with compat.unobserved():
-            data = (tensor for tensor in batch_tensors((args, kwargs)) if tensor.grad_fn is None)
+            data = (tensor for tensor in batch_tensors((args, kwargs)) if not self._is_activation(tensor))
             plain = (tensor for tensor in data if compat.has_values(tensor) and not tensor.is_nested)
             self._inputs.append(digest("".join(digest(to_array(tensor)) for tensor in plain).encode()))
         self._generators = self._generators or noise.states_of(None)
@@ -86,6 +86,10 @@ class Restart(Listener):
             return original(module, *args, **kwargs)
         finally:
             self._in_model = False
+
+    def _is_activation(self, tensor: torch.Tensor) -> bool:
+        """A pipeline's later stage is sent its input, which is then a leaf."""
+        return tensor.grad_fn is not None or (tensor.requires_grad and bool(self._session.plan.placement))
 
     def _backward(self, original: Original, tensors: Any = None, *args: Any, **kwargs: Any) -> Any:
         if self._in_model:
