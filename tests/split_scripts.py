@@ -74,6 +74,7 @@ class Chooser(random.Random):
     def __init__(self, seed, cause):
         super().__init__(seed)
         self.cause = cause
+        self.may_clip = cause != "gradient-scale"  # a clip that always binds would hide that from the oracle
 
     def plant(self, cause, wrong, right=""):
         return wrong if cause == self.cause else right
@@ -141,13 +142,13 @@ def dtensor(choose):
         backward=_scaled(choose) + choose.plant("gradient-not-synced", "  # here"),
         reduce=lines(
             sum_gain if by_fsdp else average,
-            choose.plant("clip-before-sync", OWN_PIECES_NORM, clip * choose.randint(0, 1)),
+            choose.plant("clip-before-sync", OWN_PIECES_NORM, clip * choose.randint(0, 1) * choose.may_clip),
         ),
     )
 
 
 def hybrid(choose):
-    clip = "nn.utils.clip_grad_norm_(net.parameters(), 0.2)" * choose.randint(0, 1)
+    clip = "nn.utils.clip_grad_norm_(net.parameters(), 0.2)" * choose.randint(0, 1) * choose.may_clip
     return 4, dict(
         before_data=lines(_mesh(2), "replicas, replica = world, rank"),
         wrap="""
@@ -167,7 +168,7 @@ def fsdp1(choose):
         f"use_orig_params={choose.random() < 0.5}, sharding_strategy=fsdp.ShardingStrategy.{choose.choice(strategies)}"
         + choose.plant("gradient-not-synced", ", ignored_modules=[net[-1]]")
     )
-    clip = "model.clip_grad_norm_(0.2)" * choose.randint(0, 1)
+    clip = "model.clip_grad_norm_(0.2)" * choose.randint(0, 1) * choose.may_clip
     return choose.randint(2, 3), dict(
         before_data="replicas, replica = world, rank",
         wrap=f"""
@@ -230,7 +231,8 @@ def plain_shards(choose):
             class Block(nn.Module):
                 def __init__(self):
                     super().__init__()
-                    self.norm, self.up, down = nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * HIDDEN), nn.Linear(HIDDEN, WIDTH)
+                    self.norm = nn.LayerNorm(WIDTH)
+                    self.up, down = nn.Linear(WIDTH, 2 * HIDDEN), nn.Linear(HIDDEN, WIDTH)
                     rows = {rows}
                     self.up.weight, self.up.bias = (nn.Parameter(p.data[rows]) for p in self.up.parameters())
                     self.down, self.bias = nn.Parameter(down.weight.data.chunk(tp, 1)[own].clone()), down.bias
@@ -244,7 +246,9 @@ def plain_shards(choose):
         """,
         wrap="model = net",
         backward=_scaled(choose) + choose.plant("gradient-not-synced", "  # here"),
-        reduce=lines(OVER_REPLICAS, clip * (choose.cause == "clip-before-sync" or choose.randint(0, 1))),
+        reduce=lines(
+            OVER_REPLICAS, clip * (choose.cause == "clip-before-sync" or choose.randint(0, 1) * choose.may_clip)
+        ),
     )
 
 

@@ -210,6 +210,12 @@ def draws_on_merged_axis(reference: Process, step: int) -> list[Draw]:
     return [draw for draw in reference.of(Draw, step) if draw.module and not sizes.intersection(draw.blob.shape[:2])]
 
 
+def has_gpu_generators(ranks: Sequence[Process]) -> bool:
+    """Whether the script seeds its virtual GPUs apart from the CPU, whose generator they draw from all the same."""
+    latest = ({entry.name: entry.value for entry in rank.of(Setting)} for rank in ranks)
+    return any(settings.get("GPU seed") != settings.get("seed") for settings in latest)
+
+
 def gpu_seeds_differ(ranks: Sequence[Process]) -> bool:
     """Whether real GPUs would draw differently on each rank, where virtual ones follow the CPU's generator."""
 

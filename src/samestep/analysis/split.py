@@ -165,8 +165,16 @@ class Split:
         """Whether the ranks seem to hold parts of a model under names, or in shapes, that are their own."""
         if self.has_stages or any(self.slices):
             return self.has_stages
-        has_own_experts = self.routes_tokens and len(set(map(self._first_weights, range(len(self._ranks))))) > 1
-        return has_own_experts or len(self._by_inputs) < len(self._ranks)
+        return (self.routes_tokens and self._start_apart) or len(self._by_inputs) < len(self._ranks)
+
+    @property
+    def may_need_placing(self) -> bool:
+        """With different samples too, only one device's model tells shards from copies that start apart."""
+        return self.needs_placing or (not any(self.slices) and self._may_have_plain_shards and self._start_apart)
+
+    @cached_property
+    def _start_apart(self) -> bool:
+        return len(set(map(self._first_weights, range(len(self._ranks))))) > 1
 
     @cached_property
     def readers(self) -> list[Process]:

@@ -27,9 +27,21 @@ def find(split: Split, held: list[dict[str, Value]], alone: dict[str, Value], ti
     for attempt in (_Numbering(split, held, [*alone, *tied]).renaming, lambda: _in_order(split, held, alone, tied)):
         found = attempt()
         by_rank = [{own: tied.get(name, name) for own, name in renamed.items()} for renamed in found.by_rank]
+        _add_ties(split, by_rank, held)
         if wanted <= {name for renamed in by_rank for name in renamed.values()}:
             return Renaming(by_rank, found.is_assumed and not _have_equal_values(by_rank, held, alone))
     return None
+
+
+def _add_ties(split: Split, by_rank: list[dict[str, str]], held: list[dict[str, Value]]) -> None:
+    """One device may hand its embedding to the output layer at each call, where the last stage keeps a copy."""
+    for chain in split.pipelines:
+        named = [(held[rank][own].blob, name) for rank in chain for own, name in by_rank[rank].items()]
+        for rank in chain:
+            for own in held[rank].keys() - by_rank[rank].keys():
+                alike = {name for blob, name in named if blob == held[rank][own].blob and len(blob.shape) > 1}
+                if len(alike) == 1:
+                    by_rank[rank][own] = alike.pop()
 
 
 def _have_equal_values(by_rank: list[dict[str, str]], held: list[dict[str, Value]], alone: dict[str, Value]) -> bool:

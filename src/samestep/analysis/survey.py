@@ -28,6 +28,9 @@ def placement(ranks: list[Process], one: Process, store: Store) -> list[Places]:
     renaming = stage_names.find(split, held, alone, tied) if alone else None
     if renaming is None:
         return []
+    for rank, values, renamed in zip(ranks, held, renaming.by_rank):
+        if _trained(rank) & values.keys() - renamed.keys():
+            return []  # one device has no such weight
     return _Survey(ranks, split, one, store, held, alone, renaming).places()
 
 

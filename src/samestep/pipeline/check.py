@@ -151,7 +151,8 @@ class Check:
     def _compare(self, recorded: Evidence, trouble: Trouble) -> Report:
         agreement = recorded.agreement
         last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
-        runs, is_survey = self._runs, self._runs.lacks_a_placement(recorded)
+        runs = self._runs
+        is_survey = not runs.plan.placement and recorded.split.needs_placing
         search = Search(runs, recorded.recording, agreement.steps[0] if is_survey else last_step, self._code)
         reference = search.first_that_runs(runs.reference_changes)
         baseline = reference.run.recording
@@ -162,7 +163,7 @@ class Check:
         evidence = self._evidence = replace(recorded, reference=baseline, comparison=comparison)
         if other_model := obstacles.other_parameters(evidence):
             return build_report(runs, evidence, self._judge_other_model(evidence), Trouble(other_model))
-        if is_survey:
+        if runs.lacks_a_placement(evidence):
             unplaced = Trouble(obstacles.unplaced(bool(self._options.single)))
             return self._report(evidence, self._trouble_on_one_rank(reference.run, evidence) or unplaced)
         if not trouble.reason:

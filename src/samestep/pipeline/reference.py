@@ -35,7 +35,7 @@ class Search:
         ranks = self._ranks.ranks
         at_degree_one = Changes() if self._runs.options.single else Changes(degrees_dividing=len(ranks))
         split = Split(ranks)
-        if split.shares_work or split.needs_placing:
+        if split.shares_work or split.may_need_placing:
             changes |= at_degree_one
         found = self._try("replaying on 1 rank", changes)
         if found.run.crashed and not self._accumulates(found):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
-from samestep.analysis import collectives, efforts, ignoring, replicas, survey
+from samestep.analysis import collectives, efforts, ignoring, replicas, samples, survey
 from samestep.analysis.evidence import Evidence
 from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
@@ -13,7 +13,7 @@ from samestep.launch.supervisor import Run
 from samestep.pipeline import gpu_failures, schedulers
 from samestep.pipeline.options import Options
 from samestep.recording import placement
-from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Setting, Skip
+from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Draw, Setting, Skip, State
 from samestep.recording.plan import NO_FLASH_ATTN, Changes, Plan, Precision
 from samestep.recording.reader import Process, Recording
 from samestep.recording.store import STORE, Store
@@ -34,11 +34,12 @@ class Runs:
         )
         self.recorded_in: Path | None = None
         self.reference_changes = Changes()  # that the reference is known to need
+        self._is_always_fixed = False  # the ranks stay one model only with their randomness fixed
         self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
 
     def record(self, fixed_randomness: bool = False) -> Run:
-        plan = replace(self.plan, fixed_randomness=fixed_randomness)
+        plan = replace(self.plan, fixed_randomness=fixed_randomness or self._is_always_fixed)
         run = self._record(plan, "recording")
         if run.crashed and NO_FLASH_ATTN in run.output and not plan.lacks_flash_attn:
             plan = replace(plan, lacks_flash_attn=True)
@@ -61,13 +62,17 @@ class Runs:
         return run
 
     def lacks_a_placement(self, evidence: Evidence) -> bool:
-        return not self.plan.placement and evidence.split.needs_placing
+        split, saw_one_device = evidence.split, evidence.one is not None and bool(evidence.one.of(State))
+        return not self.plan.placement and (split.needs_placing if saw_one_device else split.may_need_placing)
 
     def place(self, ranks: Recording, one: Process) -> bool:
         """Says whether the ranks are to be recorded again, now that it is known where their tensors lie."""
         places = [] if self.plan.placement else survey.placement(ranks.ranks, one, Store(self.launcher.folder / STORE))
         if places:
             self.plan = replace(self.plan, placement=placement.as_text(places))
+            # Megatron keeps its partners' dropout in step through the GPU's generator.
+            has_dropout = any(draw.module for draw in ranks.everywhere(Draw))
+            self._is_always_fixed = has_dropout and samples.has_gpu_generators(ranks.ranks)
         return bool(places)
 
     def record_as(self, plan: Plan, title: str) -> Run:
@@ -79,10 +84,10 @@ class Runs:
         return run
 
     def record_further(self, awaited: tuple[str, ...], last_step: int) -> Run:
-        plan = replace(self.plan, awaited=awaited, last_step=last_step)
+        plan = replace(self.plan, awaited=awaited, last_step=last_step, fixed_randomness=self._is_always_fixed)
         seconds = min(self.options.timeout, self._recording_seconds + FURTHER_SECONDS)
         run = self.launcher.run(Job(self.options.command, plan), "running on to the first evaluation or save", seconds)
-        self._plans[run.recording.folder.name] = self.plan
+        self._plans[run.recording.folder.name] = replace(self.plan, fixed_randomness=self._is_always_fixed)
         return self._accept(run)
 
     def _with_a_scheduler(self, first: Run, plan: Plan) -> tuple[Run, Plan]:

@@ -78,7 +78,7 @@ def change_world_size(
 
 
 def set_degrees_to_one(session: Session) -> None:
-    """Those that the script hard-codes."""
+    """Those that the script hard-codes in its own settings."""
     world_size = session.changes.degrees_dividing
     for namespace, name in _holding(session.sites, lambda name, value: degrees.is_degree(name, value, world_size)):
         if namespace[name] != 1:

@@ -5,10 +5,12 @@ the ranks' pieces then cover the reference's tensors exactly.
 """
 
 import argparse
+import functools
 import os
 import re
 import sys
 from collections.abc import Callable
+from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from samestep.probes.patch import Original, Patch
@@ -51,8 +53,30 @@ class Degrees:
             if value.isdecimal() and self._rewrites(name, int(value)):
                 os.environ[name] = "1"
 
+    def rewrite_constants(self, root: str) -> None:
+        """A script may test a hard-coded degree on the very next line, so its lines are followed until it trains."""
+
+        def on_call(frame: FrameType, event: str, argument: Any) -> Any:
+            path = frame.f_code.co_filename
+            is_own = (path.startswith(root) or not path.startswith((os.sep, "<"))) and "-packages" not in path
+            return on_line if is_own and _degree_names(frame.f_code) else None
+
+        def on_line(frame: FrameType, event: str, argument: Any) -> Any:
+            variables = frame.f_locals
+            for name in _degree_names(frame.f_code):
+                if name in variables and self._rewrites(name, variables[name]):
+                    variables[name] = 1
+            return on_line
+
+        sys.settrace(on_call)
+
+    def _training_begins(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        sys.settrace(None)
+        return original(*args, **kwargs)
+
     def patches(self) -> list[Patch]:
         return [
+            Patch("torch.optim", "Optimizer.__init__", self._training_begins),
             Patch("argparse", "ArgumentParser.parse_known_args", self._parsed_arguments),
             *(Patch(module, name, self._parsed_file, optional=True) for module, name in PARSERS),
         ]
@@ -81,6 +105,11 @@ class Degrees:
             return False
         state_rewrite(self._session(), name, value)
         return True
+
+
+@functools.cache
+def _degree_names(code: CodeType) -> list[str]:
+    return [name for name in (*code.co_names, *code.co_varnames, *code.co_cellvars) if DEGREE.fullmatch(name.lower())]
 
 
 def state_rewrite(session: "Session", name: str, value: object) -> None:

@@ -58,6 +58,7 @@ if PLAN_VARIABLE in os.environ:
     if HOLD.plan.changes.degrees_dividing:
         DEGREES = Degrees(HOLD.plan.changes.degrees_dividing, _session)
         DEGREES.rewrite_command()
+        DEGREES.rewrite_constants(HOLD.plan.root)
         patch.apply(DEGREES.patches())
     if HOLD.plan.device == "cpu":
         hide_gpus()

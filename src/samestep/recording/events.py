@@ -97,6 +97,8 @@ class Piece:
     # For each axis, the start and length of each stretch that the rank holds. Empty if the values are one block.
     stretches: tuple[tuple[tuple[int, int], ...], ...] = ()
     flat: bool = False  # the values are a stretch of the flattened tensor, and `start` counts in that
+    within: tuple[int, ...] = ()  # the shape of the piece, if the values are only a stretch of it, flattened
+    offset: int = 0  # where that stretch begins
     term: int = 0  # pieces in one place with different numbers here are no copies: the tensor is their sum
     share: float = 1.0  # the factor on this term
     assumed: bool = False  # nothing showed in which order the ranks' pieces lie

@@ -48,6 +48,9 @@ def _index(by_axis: Sequence[Stretches]) -> tuple[Any, ...]:
 
 def index(piece: Piece, shape: Shape) -> tuple[Any, ...]:
     """Picks a piece of this shape out of the whole tensor, which must be flattened for a flat piece."""
+    if piece.within:
+        places = np.unravel_index(np.arange(piece.offset, piece.offset + shape[0]), piece.within)
+        return tuple(_positions(along)[own] for along, own in zip(_by_axis(piece, piece.within), places))
     return _index(_by_axis(piece, shape))
 
 
@@ -57,6 +60,10 @@ def take(piece: Piece, shape: Shape, whole: np.ndarray) -> np.ndarray:
 
 def sketch_of(piece: Piece, array: np.ndarray, dtype: str) -> np.ndarray:
     """The sketch of the whole tensor, were it zero outside the piece."""
+    if piece.within:
+        padded = np.zeros(math.prod(piece.within), array.dtype)
+        padded[piece.offset : piece.offset + len(array)] = array
+        array = padded.reshape(piece.within)
     size = math.prod(piece.whole)
     if piece.flat or not array.ndim or not array.size:
         return sketch(array, dtype, piece.start[0] if piece.flat else 0, size) * np.float32(piece.share)

@@ -61,6 +61,9 @@ class Journal:
 
             self._board = Writer(settings.tensorboard)
 
+    def leave_out(self, what: str) -> None:
+        self._unsaved.append(Skipped(what))
+
     def log(self, rank: int, summary: StepSummary) -> None:
         settings = summary.facts.settings
         measured = {

@@ -16,6 +16,7 @@ from samestep.probes.sites import Sites
 from samestep.rules import judging
 from samestep.rules.rule import Occasion
 from samestep.watching import translate
+from samestep.watching.copies import BY_HAND, Copies, shards_differ
 from samestep.watching.journal import Journal, replay_command
 from samestep.watching.messages import Orders, Position, Request, Status, StepDetails, StepSummary
 from samestep.watching.post import beat_seconds
@@ -48,6 +49,7 @@ class Judge:
         self._held: dict[int, tuple[float, float]] = {}  # from when until when each rank surely had its position
         self._decided_at = time.monotonic()
         self._orders = Orders()
+        self._copies = Copies()
         self._snapshots = SnapshotPlan(beat_seconds(world_size))
         self._judged_standstill: tuple[Occasion, bool] | None = None  # since a rank last moved
         self._request = Request(0, ())  # the latest
@@ -95,7 +97,7 @@ class Judge:
         self._num_checks += 1
         self._window.append(summaries)
         self._journal.checked(summaries)
-        differences = _differences(summaries)
+        differences = _differences(summaries, self._copies)
         unfamiliar = differences - self._familiar
         if not unfamiliar and not self._suspect and (self._last_sound or not differences):
             self._last_sound = step
@@ -155,6 +157,10 @@ class Judge:
         self._report(self._ask_rules(Occasion.WATCHED_WINDOW, Evidence.of(translate.from_summaries(by_rank))))
 
     def _judge_details(self, by_rank: list[tuple[StepDetails, ...]]) -> None:
+        if all(by_rank) and self._copies.must_learn([own[0].summary for own in by_rank]):
+            self._copies.learn([own[0] for own in by_rank])
+            self._journal.leave_out(BY_HAND)
+        by_rank = [tuple(self._copies.placed(rank, details) for details in own) for rank, own in enumerate(by_rank)]
         evidence = Evidence.of(translate.from_details(by_rank), watched=True)
         found = self._ask_rules(Occasion.WATCHED_STEP, TRACE_NAN.with_result(evidence, translate.nan_trace(by_rank)))
         if not self._report(found):
@@ -249,9 +255,13 @@ def _sums_disagree(summaries: list[StepSummary]) -> bool:
     return error > sum_tolerance(checksums[0].dtype, len(checksums)) * scale
 
 
-def _differences(summaries: list[StepSummary]) -> set[str]:
-    first, *others = map(_shared_by_all, summaries)
-    found = {key for other in others for key in first if other[key] != first[key]}
+def _differences(summaries: list[StepSummary], copies: Copies) -> set[str]:
+    found = {"shards"} if shards_differ(summaries) else set()
+    for twins in copies.twins(summaries):
+        first, *others = map(_shared_by_all, twins)
+        found.update(key for other in others for key in first if other[key] != first[key])
+    if any(summary.facts.split == "by hand" for summary in summaries):  # only the details show its partners' copies
+        found.add("split")
     found.update(_kind_of_nan(summary) for summary in summaries if not _is_finite(summary))
     if _sums_disagree(summaries):
         found.add("checksum")

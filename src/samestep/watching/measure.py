@@ -30,10 +30,11 @@ _NO_FACTS = StepFacts()
 class Table(NamedTuple):
     names: list[str]
     scan: Scan
+    place: int = 0
 
     def figures(self) -> tuple[TensorFigures, ...]:
         rows = zip(self.names, self.scan())
-        return tuple(TensorFigures(name, int(row["hash"]), _norm(row)) for name, row in rows)
+        return tuple(TensorFigures(name, int(row["hash"]), _norm(row), self.place) for name, row in rows)
 
 
 @dataclass(frozen=True)

@@ -2,12 +2,15 @@
 
 import json
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, TypeAlias
 
 from samestep.recording.events import Collective, GroupSettings, LibraryLine, Site
 
 # `local` are a rank's own gradients before any reduction, and `state` is the optimizer's.
-Part = Literal["weights", "buffers", "gradients", "local", "state"]
+Part: TypeAlias = str  # weights, buffers, gradients, local, state, or SHARDS and a digest of which pieces they are
+SHARDS = "shards "
+# slices: DTensors that the ranks compute with. flat: FSDP1 or ZeRO. by hand: plain shards, stages or experts.
+Splitting = Literal["", "slices", "flat", "by hand"]
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ class StepFacts:
     site: Site | None = None
     backward_site: Site | None = None
     libraries: tuple[str, ...] = ()
+    split: Splitting = ""
 
 
 @dataclass(frozen=True)
@@ -57,6 +61,7 @@ class TensorFigures:
     name: str
     digest: int
     norm: float  # 0 where it was not measured
+    place: int = 0  # ranks with the same number hold copies. It is 0 for a tensor that all of them hold whole
 
 
 @dataclass(frozen=True)

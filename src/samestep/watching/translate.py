@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from samestep.recording import events, names
-from samestep.recording.events import Blob, Event, Kind, Site, Sketches, Summary, Value
+from samestep.recording.events import Blob, Event, Kind, Piece, Site, Sketches, Summary, Value
 from samestep.recording.reader import Process, Recording
-from samestep.watching.messages import NanOrigin, Part, Position, StepDetails, StepSummary
+from samestep.watching.messages import SHARDS, NanOrigin, Part, Position, StepDetails, StepSummary
 
 
 def from_summaries(by_rank: Iterable[Iterable[StepSummary]]) -> Recording:
@@ -55,6 +55,8 @@ def _summary_events(summary: StepSummary) -> Iterator[Event]:
     step = summary.step
     facts = summary.facts
     yield from _library(summary)
+    if facts.split in ("slices", "by hand"):
+        return  # partners rightly have the same inputs, and stages other norms and times
     yield events.Pulse(step, summary.local_grad_norm, facts.seconds, facts.busy_seconds)
     inputs = summary.inputs
     if not inputs and 0 < (summary.local_grad_norm or 0) < math.inf:
@@ -73,10 +75,11 @@ def _detail_events(details: StepDetails) -> Iterator[Event]:
     yield events.Backward(step, summary.loss, facts.backward_site, op=1)
     if summary.last_loss is not None and not math.isfinite(summary.loss or 0):
         yield events.Backward(step, summary.last_loss, facts.backward_site)
-    yield events.Tally(step, facts.num_backwards, facts.num_collectives)
+    counts = (0, 0) if facts.split == "by hand" else (facts.num_backwards, facts.num_collectives)
+    yield events.Tally(step, *counts)
     yield from _reductions(details)
     optimizer_state: dict[str, str] = {}
-    for slot in details.tables.get("state", ()):
+    for slot in (slot for slot in details.tables.get("state", ()) if not slot.place):
         optimizer_state[slot.name] = optimizer_state.get(slot.name, "") + str(slot.digest)
     yield events.Update(
         step,
@@ -91,16 +94,20 @@ def _detail_events(details: StepDetails) -> Iterator[Event]:
 
 
 def _values(details: StepDetails, part: Part, kind: Kind) -> dict[str, Value]:
-    return {
-        tensor.name: Value(Blob(f"{tensor.digest:x}", "", ()), np.array([tensor.norm]), kind, norm_only=True)
-        for tensor in details.tables.get(part, ())
-    }
+    found = {}
+    for tensor in details.tables.get(part, ()):
+        piece = Piece((), (tensor.place,)) if tensor.place else None
+        blob = Blob(f"{tensor.digest:x}", "", ())
+        found[tensor.name] = Value(blob, np.array([tensor.norm]), kind, piece=piece, norm_only=True)
+    return found
 
 
 def _states(details: StepDetails) -> Iterator[Event]:
     """Every model that a finding may name gets a State, which is how a report knows its name."""
     step = details.summary.step
     weights, buffers = _values(details, "weights", "parameter"), _values(details, "buffers", "buffer")
+    for part in (part for part in details.tables if part.startswith(SHARDS)):
+        weights.update(_values(details, part, "parameter"))
     mentioned = [tensor.name for table in details.tables.values() for tensor in table]
     if details.nan_origin and details.nan_origin.layer:
         mentioned.append(details.nan_origin.layer)

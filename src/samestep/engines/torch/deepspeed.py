@@ -14,7 +14,7 @@ from samestep.engines.protocol import Engine, Slots, Unscaling
 from samestep.engines.torch.optimizer import TorchOptimizer
 from samestep.probes.patch import Original, Patch
 from samestep.probes.torch import compat, placing
-from samestep.recording.events import GroupSettings, Piece
+from samestep.recording.events import GroupSettings
 
 ENGINE = "deepspeed.runtime.engine"
 
@@ -82,7 +82,7 @@ class DeepSpeed(Engine):
     def _fragment(self, weight: torch.Tensor, values: torch.Tensor, start: int) -> torch.Tensor:
         if torch.distributed.get_world_size(weight._dp_group) == 1:
             return placing.mark_like(weight, values.view(weight.shape))
-        return placing.mark(values, Piece(tuple(weight.shape), (start,), flat=True))
+        return placing.mark(values, placing.stretch_of(weight, start))
 
     def state(self) -> dict[str, Slots]:
         if self._wrapper is self.optimizer.basic_optimizer:

@@ -32,6 +32,10 @@ class Fragment:
         return self._flat()
 
     @property
+    def num_shards(self) -> int:
+        return -(-self.flat._unpadded_unsharded_size.numel() // self.flat._sharded_size.numel())
+
+    @property
     def holder(self) -> torch.Tensor:
         """What the optimizer holds: the flat parameter, or with `use_orig_params` the script's own."""
         return self.flat if self.flat._params is None else self.flat._params[self._index]
@@ -69,7 +73,7 @@ class Fragment:
 
     def _placed(self, values: torch.Tensor) -> torch.Tensor:
         piece = self._piece()
-        return placing.mark(values, piece) if piece else values.view(self.whole)
+        return placing.mark(values, piece) if piece else placing.mark_like(self._stand_in, values.view(self.whole))
 
 
 _by_holder: WeakIdKeyDictionary = WeakIdKeyDictionary()  # the fragments of what an optimizer may hold

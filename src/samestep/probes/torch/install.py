@@ -16,6 +16,7 @@ from samestep.probes.torch.alter.data_parallel import DataParallel
 from samestep.probes.torch.alter.deepspeed import deepspeed
 from samestep.probes.torch.alter.devices import Devices, ExistingDevices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
+from samestep.probes.torch.alter.dtensor_attention import dtensor_attention
 from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
 from samestep.probes.torch.alter.flash_attention import flash_attention
@@ -94,7 +95,7 @@ def _adapt(session: Session, devices: Devices) -> None:
     session.apply(devices.patches())
     torch.Generator = generator_class(devices)
     if devices.virtual:
-        session.apply([*virtual_gpus(session, devices), *flash_attention(session)])
+        session.apply([*virtual_gpus(session, devices), *flash_attention(session), *dtensor_attention(session)])
     else:
         session.apply(real_gpus())
         ExistingDevices(session, devices).__enter__()

@@ -5,6 +5,7 @@ A DTensor and a parameter of ZeRO stage 3 say so themselves. Any other tensor is
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 from functools import lru_cache
 from typing import Any
 
@@ -59,6 +60,14 @@ def piece_of(tensor: torch.Tensor) -> Piece | None:
     elif (partition := compat.zero_partition(tensor)) and partition.is_part:
         own = Piece(partition.whole, (partition.start,), flat=True)
     return own or _marked.get(tensor)
+
+
+def stretch_of(weight: torch.Tensor, start: int) -> Piece:
+    """For values from `start` on in a flattened weight, which may itself be a piece."""
+    piece = piece_of(weight)
+    if piece is None or not weight.dim():
+        return Piece(tuple(weight.shape), (start,), flat=True)
+    return replace(piece, within=tuple(weight.shape), offset=start)
 
 
 def can_be_placed(tensor: torch.Tensor) -> bool:

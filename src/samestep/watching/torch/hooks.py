@@ -19,19 +19,20 @@ from samestep.engines.protocol import Engine, Listener
 from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
-from samestep.probes.torch import c10d, compat
+from samestep.probes.torch import c10d, compat, placing
 from samestep.probes.torch.tensors import tensors_in
 from samestep.watching.cadence import Cadence
 from samestep.watching.guard import Guard
 from samestep.watching.measure import Measure, Table
+from samestep.watching.messages import SHARDS, Splitting
 from samestep.watching.settings import Settings
-from samestep.watching.torch import unseen
+from samestep.watching.torch import splitting, unseen
 from samestep.watching.torch.current_step import CurrentStep
 from samestep.watching.torch.link import Link
 from samestep.watching.torch.names import Names
 from samestep.watching.torch.nan_origin import find_nan_origin
 from samestep.watching.torch.optimizers import Optimizers, Standing
-from samestep.watching.torch.scan import scan
+from samestep.watching.torch.scan import LEFT_OUT, scan
 from samestep.watching.torch.snapshots import Snapshots, Update
 from samestep.watching.torch.traffic import Traffic
 
@@ -56,6 +57,7 @@ class Hooks(Listener):
         self._link: Link | None = None
         self._num_backwards = 0
         self._num_checks = 0
+        self._split: Splitting = ""
         self._calls_before_backward: int | None = None  # the number of collectives, if a pass has begun in this step
         self._began = time.perf_counter()
         self._recent: deque[Measure] = deque(maxlen=MAX_RECENT)
@@ -179,10 +181,12 @@ class Hooks(Listener):
     def _scan_own_gradients(self) -> None:
         if self._measure.sent_nan:
             return
-        # Optimizers may share a weight.
-        named = {id(g): (name, g) for engine in self._optimizers for name, g in engine.gradients().items()}
+        # Optimizers may share a weight. FSDP1 and DeepSpeed have reduced theirs already.
+        engines = [engine for engine in self._optimizers if not engine.clips_itself]
+        weights = {id(weight): (name, weight) for engine in engines for name, weight in engine.weights().items()}
+        named = [(name, weight.grad) for name, weight in weights.values() if weight.grad is not None]
         if named:
-            self._measure.tables["local"] = _table(named.values(), with_figures=True)
+            self._measure.tables["local"] = _table(named, with_figures=True)
 
     def _found_nan(self) -> None:
         """A NaN is about to be sent. The gradients are kept as they are now, which shows where it began."""
@@ -218,7 +222,7 @@ class Hooks(Listener):
         if link is None:
             return False
         standing = self._optimizers.known(engine) or self._meet(engine, link)
-        if standing.is_the_jobs and self._snapshots:
+        if standing.is_the_jobs and self._snapshots and not self._split:
             link.step = measure.step
             loss_scaled = measure.loss_scale is not None
             num_trained = self._optimizers.num_trained
@@ -229,9 +233,12 @@ class Hooks(Listener):
     def _meet(self, engine: Engine, link: Link) -> Standing:
         before = self._calls_before_backward
         is_reduced = link.world_size == 1 or (before is not None and self._traffic.num_calls > before)
-        return self._optimizers.meet(
-            engine, self._measure.step, is_reduced, partial(link.all_arrive, is_likely=is_reduced)
-        )
+        if not self._optimizers.num_trained:
+            self._split = "by hand" if self._traffic.sends_activations else splitting.of_weights(engine.parameters())
+        if self._split and self._snapshots:
+            LEFT_OUT["snapshots for `samestep replay`, which are not taken of a model that is split in this way"] = None
+        all_arrive = partial(link.all_arrive, is_likely=is_reduced)
+        return self._optimizers.meet(engine, self._measure.step, is_reduced, all_arrive, bool(self._split))
 
     def update_ends(self, engine: Engine) -> None:
         self._guarded(self._after_update, engine)
@@ -260,10 +267,12 @@ class Hooks(Listener):
         tensors = self._names.tensors(engine)
         measure.tables["weights"] = _table([*tensors.trained.items(), *tensors.frozen.items()])
         measure.tables["buffers"] = _table(tensors.buffers().items())
-        measure.tables["gradients"] = _table(engine.gradients().items(), with_figures=True)
+        measure.tables["gradients"] = _table(_whole(engine.gradients().items()), with_figures=True)
+        for pieces, shards in tensors.shards.items():
+            measure.tables[SHARDS + pieces] = _table(shards.items())._replace(place=int(pieces, 16))
         if measure.step <= FIRST_STEPS or self._num_checks % STATE_EVERY == 0:
             slots = [(name, slot) for name, own in engine.state().items() for slot in own.values()]
-            measure.tables["state"] = _table((name, slot) for name, slot in slots if _is_array(slot))
+            measure.tables["state"] = _table(_whole((name, slot) for name, slot in slots if _is_array(slot)))
         measure.facts = replace(measure.facts, settings=engine.settings_on_host(), site=self._sites.here())
 
     def _conclude(self) -> None:
@@ -278,12 +287,18 @@ class Hooks(Listener):
                 busy_seconds=min(now, self._traffic.first_wait) - self._began,
                 num_backwards=self._num_backwards,
                 num_collectives=self._traffic.num_calls,
+                split=self._split,
             )
             self._link.send(measure)
         self._traffic.first_wait = math.inf
         checked = self._cadence.next_is_checked(measure.step, measure.checked, now - self._began)
         self._measure = Measure(measure.step + 1, checked)
         self._began = now
+
+
+def _whole(named: Iterable[tuple[str, torch.Tensor]]) -> list[tuple[str, torch.Tensor]]:
+    """A whole weight's gradient may be a piece under ZeRO, or one term of a sum."""
+    return [(name, tensor) for name, tensor in named if placing.piece_of(tensor) is None]
 
 
 def _is_array(slot: Any) -> bool:

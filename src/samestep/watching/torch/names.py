@@ -4,7 +4,8 @@ Watching may begin after the models were made, so those of one class are numbere
 """
 
 import weakref
-from collections import Counter
+from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -12,9 +13,11 @@ import torch
 from torch import nn
 
 from samestep.engines.protocol import Engine
-from samestep.probes.torch import compat, module_tree, placing
+from samestep.probes.torch import compat, flat_parameters, module_tree, placing
 from samestep.probes.torch.step_state import top_modules
 from samestep.recording import names
+from samestep.recording.store import digest
+from samestep.watching.torch import splitting
 
 
 class BufferPlace(NamedTuple):
@@ -30,11 +33,13 @@ class BufferPlace(NamedTuple):
 
 @dataclass
 class Tensors:
-    """What all ranks should hold alike, in an order that they share. Sharded parameters are left out."""
+    """What all ranks should hold alike, in an order that they share, and the pieces that only some hold."""
 
     identity: list[int]  # of the engine's parameters
     trained: dict[str, torch.Tensor] = field(default_factory=dict)
     frozen: dict[str, torch.Tensor] = field(default_factory=dict)
+    # By a digest of which pieces they are. Those with no copy on another rank are left out.
+    shards: dict[str, dict[str, torch.Tensor]] = field(default_factory=dict)
     buffer_places: dict[str, BufferPlace] = field(default_factory=dict)
 
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -63,7 +68,7 @@ def _describe(parameters: list[torch.Tensor]) -> Tensors:
     named: dict[int, tuple[str, torch.Tensor]] = {}
     for model, root in _models(positions).items():
         for path, module in module_tree.walk(root):
-            for key, parameter in compat.own_parameters(module).items():
+            for key, parameter in flat_parameters.weights_of(module).items():
                 if parameter is not None:
                     named.setdefault(id(parameter), (names.join(model, path, key), parameter))
             # Each rank rightly keeps BatchNorm figures of its own, and a cache is not saved with the model.
@@ -77,14 +82,25 @@ def _describe(parameters: list[torch.Tensor]) -> Tensors:
     for name, parameter in named.values():
         if id(parameter) not in positions and not parameter.requires_grad and placing.piece_of(parameter) is None:
             found.frozen[name] = parameter
+    found.shards = _shards(named.values())
     return found
+
+
+def _shards(named: Iterable[tuple[str, torch.Tensor]]) -> dict[str, dict[str, torch.Tensor]]:
+    by_holders: dict[object, dict[str, torch.Tensor]] = defaultdict(dict)
+    for name, weight in named:
+        if placing.piece_of(weight) and (key := splitting.copies_key(weight)):
+            by_holders[key][name] = weight
+    described = ([(name, placing.piece_of(weight)) for name, weight in own.items()] for own in by_holders.values())
+    return {digest(str(pieces).encode())[:12]: own for pieces, own in zip(described, by_holders.values())}
 
 
 def _models(positions: dict[int, int]) -> dict[str, nn.Module]:
     """The top modules that hold any of these parameters, by name."""
     by_position = {}
     for root in top_modules():
-        if held := [positions[id(parameter)] for parameter in root.parameters() if id(parameter) in positions]:
+        weights = (weight for held in root.parameters() for weight in flat_parameters.weights_in(held))
+        if held := [positions[id(weight)] for weight in weights if id(weight) in positions]:
             by_position[min(held)] = module_tree.unwrapped(root)
     counts: Counter[str] = Counter()
     models = {}

@@ -51,11 +51,16 @@ class Optimizers:
     def known(self, engine: Engine) -> Standing | None:
         return self._standings.get(engine.optimizer)
 
-    def meet(self, engine: Engine, step: int, is_reduced: bool, all_arrive: Callable[[str], bool]) -> Standing:
-        """At its first update. `is_reduced`: a collective came between the last backward pass's start and now."""
+    def meet(
+        self, engine: Engine, step: int, is_reduced: bool, all_arrive: Callable[[str], bool], is_split: bool = False
+    ) -> Standing:
+        """At its first update. `is_reduced`: a collective came between the last backward pass's start and now.
+
+        The ranks of a split model have tensors of other shapes, so their first optimizer is taken for the job's.
+        """
         self._live.add(engine)
         engines = self._all()
-        is_the_jobs = self._is_the_jobs(engine, engines, is_reduced, all_arrive)
+        is_the_jobs = (is_split and not self.num_trained) or self._is_the_jobs(engine, engines, is_reduced, all_arrive)
         if not is_the_jobs:
             LEFT_OUT["optimizers that only some ranks use, or that came late and share no gradient"] = None
         place = next(place for place, other in enumerate(engines) if other.optimizer is engine.optimizer)

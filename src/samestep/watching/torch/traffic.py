@@ -11,10 +11,12 @@ import torch
 from samestep.probes.sites import Sites
 from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.observe.collectives import kind_of, sent_tensors
+from samestep.probes.torch.observe.transfers import OPS as TRANSFERS
 from samestep.probes.torch.tensors import dtype_name
 from samestep.recording.events import Collective
 from samestep.watching.measure import Measure, Reduction
 from samestep.watching.torch.scan import scan
+from samestep.watching.torch.splitting import sends_activations
 from samestep.watching.torch.unseen import is_any_capture
 
 NUM_REMEMBERED = 16  # calls: ranks that hang are never further apart
@@ -37,6 +39,7 @@ class Traffic:
         self._library: Any = None
         self._unsettled: list[Callable[[], None]] = []
         self.in_backward = False
+        self.sends_activations = False  # as far as the first step shows
         self.first_wait = math.inf
         self.reset()
 
@@ -48,7 +51,7 @@ class Traffic:
         self._work: Any = None
 
     def install(self) -> None:
-        self._library = c10d.intercept_collectives(lambda name: kind_of(name) is not None, self._run)
+        self._library = c10d.intercept_collectives(lambda name: bool(kind_of(name)) or name in TRANSFERS, self._run)
 
     @property
     def waiting(self) -> bool:
@@ -56,6 +59,10 @@ class Traffic:
         return self._inside or (work is not None and not is_any_capture() and not work.is_completed())
 
     def _run(self, op: Any, args: tuple[Any, ...], kwargs: dict[str, Any], call: Callable[[], Any]) -> Any:
+        if self._measure().step == 1 and not self.sends_activations:
+            self._guarded(self._look_for_activations, op, compat.op_arguments(op, args, kwargs))
+        if compat.op_name(op) in TRANSFERS:
+            return call()
         verify = self._guarded(self._enter, op, compat.op_arguments(op, args, kwargs))
         self._inside = True
         try:
@@ -69,6 +76,11 @@ class Traffic:
             self._wait(work)  # the caller would, straight away
             self._guarded(verify, None)
         return result
+
+    def _look_for_activations(self, op: Any, arguments: dict[str, Any]) -> None:
+        name = compat.op_name(op)
+        if c10d.group_of(arguments["process_group"]).size() > 1:
+            self.sends_activations = sends_activations(kind_of(name) or name[:4], sent_tensors(arguments))
 
     def _enter(self, op: Any, arguments: dict[str, Any]) -> Callable[[Any], None] | None:
         """Notes the call. For a reduction that is to be verified, it returns what does that, given the handle."""

@@ -10,7 +10,7 @@ from samestep.analysis import gradients
 from samestep.analysis.layout import Layout
 from samestep.engines.protocol import Engine
 from samestep.probes.session import Session
-from samestep.probes.torch.tensors import overwrite, to_array
+from samestep.probes.torch.tensors import overwrite, own_part, to_array
 from samestep.recording.events import GroupSettings, Handed, Update
 
 
@@ -42,7 +42,7 @@ class HandOver:
             return False
         if any(len({holders[rank].gradients[name].blob for rank in ranks}) > 1 for ranks in layout.copies(name)):
             return False
-        array, own = layout.assemble(name, self._session.store.get), to_array(gradient)
+        array, own = own_part(gradient, layout.assemble(name, self._session.store.get)), to_array(gradient)
         if (array.shape, array.dtype) != (own.shape, own.dtype):
             return False
         self._own_gradients.append((gradient, own.copy()))

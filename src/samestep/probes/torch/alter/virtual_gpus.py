@@ -115,6 +115,13 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
     def cpu_type(original: Original, *args: Any, **kwargs: Any) -> Any:
         return original(*(arg.replace(".cuda", "") if isinstance(arg, str) else arg for arg in args), **kwargs)
 
+    def type_of(original: Original, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        """Megatron asserts by this name that its gradients are on a GPU."""
+        found = cpu_type(original, tensor, *args, **kwargs)
+        asks = caller().f_globals.get("__name__", "").startswith("megatron.")
+        is_a_name = isinstance(found, str) and ".cuda" not in found
+        return found.replace("torch.", "torch.cuda.") if is_a_name and devices.in_use and asks else found
+
     def on_cpu(argument: str) -> Any:
         def around(original: Original, *args: Any, **kwargs: Any) -> Any:
             call = bind(original, args, kwargs)
@@ -154,7 +161,10 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         *(Patch("torch.accelerator", name, set_device, True) for name in ("set_device_index", "set_device_idx")),
         Patch("torch.cuda", "set_device", set_device),
         Patch("torch.cuda", "current_device", lambda original: devices.current),
-        Patch("torch.cuda", "get_rng_state", lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8)),
+        *(
+            Patch(module, "get_rng_state", lambda *args, **kwargs: torch.zeros(16, dtype=torch.uint8))
+            for module in ("torch.cuda", "torch.cuda.random")
+        ),
         Patch("torch.accelerator", "current_device_index", lambda original: devices.current, optional=True),
         Patch("torch.accelerator", "current_accelerator", outside_torch(torch.device("cuda"))),
         *(Patch("torch.cuda", name, seed) for name in ("manual_seed", "manual_seed_all")),
@@ -162,7 +172,7 @@ def virtual_gpus(session: Session, devices: Devices) -> list[Patch]:
         Patch("torch", "Tensor.cpu", to_host),
         Patch("torch", "Tensor.pin_memory", lambda original, tensor, *args, **kwargs: tensor),
         Patch("torch", "Tensor.record_stream", returning(None)),
-        Patch("torch", "Tensor.type", cpu_type),
+        Patch("torch", "Tensor.type", type_of),
         Patch("torch", "set_default_tensor_type", cpu_type),
         Patch("torch.amp", "GradScaler.__init__", on_cpu("device"), optional=not compat.SCALES_ON_CPU),
         *missing_cpu_kernels(),

@@ -22,7 +22,7 @@ from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.transfers import Transfers
 from samestep.probes.torch.tensors import blob_of, map_tensors, tensors_in
-from samestep.recording.events import Activation, Evaluate, Input, Match, Normalise, Scored, WrapperCall
+from samestep.recording.events import Evaluate, Input, Match, Normalise, Scored, WrapperCall
 from samestep.recording.names import LOOSE
 from samestep.recording.store import rows_of_input
 
@@ -187,11 +187,7 @@ class Calls(TorchFunctionMode):
     def _input(self, key: str, tensor: torch.Tensor, to_model: bool) -> torch.Tensor:
         session = self._session
         with compat.unobserved():
-            if to_model and tensor.requires_grad and (sender := self._transfers.sender_of([tensor])) is not None:
-                if not session.count(Activation, sender):
-                    session.emit(Activation(session.step, sender, session.sites.here()))
-                return tensor
-            if not self._is_data(tensor, to_model):
+            if (to_model and self._transfers.note_activation([tensor])) or not self._is_data(tensor, to_model):
                 return tensor
             statistic = self._lineage.statistic(tensor)
             blob, array = blob_of(tensor)

@@ -162,7 +162,7 @@ class Models:
             return own_name
         name, piece = self._places[own_name]
         self._holders[name] = names.model_of(own_name)
-        placing.mark(tensor, piece)
+        placing.mark(tensor, placing.piece_of(tensor) or piece)
         return name
 
     def tied(self, model: str) -> dict[str, str]:
@@ -215,11 +215,27 @@ class Models:
                 if any(held is parameter for held in flat_parameters.weights_of(module).values()):
                     list(self.tensors(self.entry(module).model))
                     break
+        if self.known_name(parameter) is None and (found := self._weight_around(parameter)):
+            weight, start = found
+            self._names[id(parameter)] = weakref.ref(parameter), self.name(weight)
+            placing.mark(parameter, placing.stretch_of(weight, start))
         if (name := self.known_name(parameter)) is None:
             name = names.join(LOOSE, self._variable_name(parameter))
             self._loose[name] = parameter
             self._names[id(parameter)] = weakref.ref(parameter), name
         return name
+
+    def _weight_around(self, view: torch.Tensor) -> tuple[torch.Tensor, int] | None:
+        """An optimizer that is sharded by hand holds stretches of weights. This gives one's weight, and its start."""
+        with compat.unobserved():
+            if view.dim() != 1 or compat.local(view) is not view:
+                return None
+            for weight in (weight for module in self.live() for weight in compat.own_parameters(module).values()):
+                if weight is not None and compat.address(weight) == compat.address(view) and weight.is_contiguous():
+                    start = view.storage_offset() - weight.storage_offset()
+                    if 0 <= start <= weight.numel() - view.numel():
+                        return weight, start
+        return None
 
     def weights_of(self, engine: Engine) -> dict[str, torch.Tensor]:
         return {name: parameter for parameter in engine.parameters() if (name := self.name(parameter))}
@@ -229,7 +245,7 @@ class Models:
         self._has_optimizer = True
         held = {id(tensor) for module in self.live() for tensor in flat_parameters.weights_of(module).values()}
         for parameter in parameters:
-            if id(parameter) not in held:
+            if id(parameter) not in held and not self._weight_around(parameter):
                 self.name(parameter)
 
     def _variable_name(self, parameter: torch.Tensor) -> str:

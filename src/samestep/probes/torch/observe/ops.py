@@ -152,7 +152,9 @@ class Ops(compat.DispatchMode):
     def _follow(self, name: str, args: tuple[Any, ...], operands: list[Any], outputs: list[Any]) -> None:
         if self._usages.following:
             self._usages.follow(name, args, operands, outputs)
-        if not self._session.modules:
+        if self._session.modules:
+            self._transfers.note_activation(operands)
+        else:
             self._lineage.follow(name, args, operands, outputs)
             self._transfers.follow(operands, outputs)
 

@@ -9,7 +9,7 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.tensors import dtype_name, tensors_in
-from samestep.recording.events import Awaits, Transfer
+from samestep.recording.events import Activation, Awaits, Transfer
 
 OPS = ("send", "recv_", "recv_any_source_")
 
@@ -57,6 +57,14 @@ class Transfers:
         """For an op outside a model."""
         if (sender := self.sender_of(operands)) is not None:
             self.senders.update(dict.fromkeys(map(compat.storage_key, outputs), sender))
+
+    def note_activation(self, tensors: list[torch.Tensor]) -> bool:
+        """For tensors that a model is given or uses. Says whether another rank sent one, and awaits its gradient."""
+        session = self._session
+        sender = self.sender_of([tensor for tensor in tensors if tensor.requires_grad]) if self.senders else None
+        if sender is not None and not session.count(Activation, sender):
+            session.emit(Activation(session.step, sender, session.sites.here()))
+        return sender is not None
 
     def sender_of(self, tensors: list[torch.Tensor]) -> int | None:
         keys = map(compat.storage_key, tensors) if self.senders else ()

@@ -1,0 +1,61 @@
+"""`samestep watch` compares the copies that a split model has, and raises no alarm on its shards."""
+
+import os
+from pathlib import Path
+
+import pytest
+from ranks import run_ranks
+from split_scripts import LAYOUTS, dtensor, hybrid, lines, plain_shards, sends, split_script
+from test_watch import watched_rank
+
+from samestep.render.json import from_json
+
+# Each flips a bit of one copy, on the last rank, after the fifth step.
+FLIP = """
+    seen.append(0)
+    if rank == world - 1 and len(seen) == 5:
+        held = {}
+        getattr(held, "_local_tensor", held).data.view(torch.int32).view(-1)[0] ^= 1 << 12
+"""
+HYBRID_FSDP1 = """
+    from torch.distributed import fsdp
+    model = fsdp.FullyShardedDataParallel(
+        net, device_id="cpu", device_mesh=mesh, sharding_strategy=fsdp.ShardingStrategy.HYBRID_SHARD
+    )
+"""
+
+
+def watch(layout, seed=1, **changes):
+    found = split_script(layout, seed, start="seen = []", **changes)
+    run_ranks(found.num_ranks, watched_rank, found.text, os.getcwd(), {"every": 1})
+    return from_json(Path("report.json").read_text())
+
+
+@pytest.mark.parametrize("seed", [1, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (2, 3, 5))])
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_shards_raise_no_alarm(layout, seed):
+    report = watch(layout, seed)
+    assert (report.verdict, report.reason, report.findings) == ("same", "", ())
+    assert report.steps_compared == 12
+
+
+@pytest.mark.parametrize(
+    ("layout", "held", "changes", "name"),
+    [
+        (dtensor, "net[1].norm.weight", {}, "1.norm.weight"),
+        (hybrid, "net[1].up.weight", {}, "1.up.weight"),
+        (hybrid, "model._flat_param", {"wrap": HYBRID_FSDP1, "reduce": ""}, ""),
+        (plain_shards, "net[1].norm.weight", {}, "1.norm.weight"),
+    ],
+    ids=["dtensor", "hybrid", "hybrid FSDP1", "plain shards"],
+)
+def test_a_copy_that_parts_is_found(layout, held, changes, name):
+    report = watch(layout, step=lambda own: lines(own or "optimizer.step()", FLIP.format(held)), **changes)
+    # Partners do not reduce such a gradient, so it differs as soon as their weights do.
+    cause = "gradient-not-synced" if layout is plain_shards else "state-not-synced"
+    assert [finding.cause for finding in report.errors] == [cause]
+    assert any(name in subject for subject in report.errors[0].subjects)
+
+
+def test_a_model_that_is_split_by_hand_says_what_is_not_checked():
+    assert any("split by hand" in entry for entry in watch(sends).not_checked)
