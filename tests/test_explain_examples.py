@@ -58,6 +58,7 @@ self = model = Model()
 whole_model, towers = Model(), [Model(), Model()]
 model(batch).backward()
 p = model.head.weight
+mesh = dist.init_device_mesh("cpu", (1, world_size), mesh_dim_names=("dp", "tp"))
 optimizer = torch.optim.SGD(model.parameters(), lr=base_lr)
 scheduler = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer)
 

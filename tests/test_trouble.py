@@ -34,14 +34,9 @@ INCONCLUSIVE = {
     "no step": (dict(step=""), "never stepped an optimizer", None),
     "zero gradients": (dict(loss="loss = model(x).sum() * 0"), "every gradient was zero", None),
     "a replay that fails": (dict(before="assert world > 1, 'two or more'"), "the 1-rank run failed", "two or more"),
-    "a model that the ranks split": (
+    "a model that shrinks with the ranks": (
         dict(net="net = nn.Linear(10, 8 // world)", wrap="model = net"),
-        "checks data parallelism only",
-        None,
-    ),
-    "tensor parallelism": (
-        dict(before="from torch.distributed.tensor.parallel import parallelize_module\nparallelize_module(net)"),
-        "tensor parallelism splits the model",
+        "do not add up to that",
         None,
     ),
     "a custom kernel": (dict(before="raise OSError('libcuda.so.1: not found')"), "cannot be emulated", "libcuda"),

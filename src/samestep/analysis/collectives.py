@@ -110,13 +110,19 @@ def first_mismatch(recording: Recording) -> Mismatch | None:
             return Mismatch(dict(calls))
         if absent := finished.intersection(next(iter(calls.values())).members) - set(calls):
             return Mismatch({**calls, **dict.fromkeys(absent)})
-    for rank in recording.ranks:
-        call = pending(rank)
-        for peer in finished.intersection(call.members) if call and call.kind == "recv" else ():
-            if not any((c.group, c.number) == (call.group, call.number) for c in _entered(recording.ranks[peer])):
-                return Mismatch({rank.start.rank: call, peer: None})
+    if unanswered := _unanswered_receive(recording, finished):
+        return unanswered
     if recording.ranks and deadlocked(recording):
         return Mismatch({rank.start.rank: pending(rank) for rank in recording.ranks})
+    return None
+
+
+def _unanswered_receive(recording: Recording, finished: set[int]) -> Mismatch | None:
+    for call in (call for call in map(pending, recording.ranks) if call and call.kind == "recv"):
+        sender, receiver = call.members
+        sent = (entry for rank in recording.ranks if rank.start.rank == sender for entry in _entered(rank))
+        if sender in finished and not any((entry.group, entry.number) == (call.group, call.number) for entry in sent):
+            return Mismatch({receiver: call, sender: None})
     return None
 
 

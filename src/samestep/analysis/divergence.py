@@ -110,7 +110,11 @@ def _pair_up_split(ranks: Recording, reference: Process, step: int) -> dict[int,
                 alone = [op.output] if aligned else [entry.output for entry in ops]
                 relation = split_trace.relate([other.output for other in others], alone)
             pairs[op.number] = Pair(op, index, others, relation)
-    # A rank's own way to a result, such as a masked lookup, is right if what uses the result agrees.
+    return _with_agreeing_inputs(pairs)
+
+
+def _with_agreeing_inputs(pairs: dict[int, Pair]) -> dict[int, Pair]:
+    """A rank's own way to a result, such as a masked lookup, is right if what uses the result agrees."""
     for pair in [pair for pair in pairs.values() if pair.relation == "same" and "_like" not in pair.reference.name]:
         for entry in _inputs_of(pair, pairs):
             if entry.relation in ("broken", "unknown"):

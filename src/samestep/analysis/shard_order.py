@@ -21,6 +21,12 @@ class Order(NamedTuple):
     num_sections: int = 1
 
 
+def split_axis(shapes: Sequence[tuple[int, ...]], whole: tuple[int, ...]) -> int | None:
+    """The one axis along which the shards are not as long as the whole."""
+    axes = {axis for shape in shapes for axis, (own, length) in enumerate(zip(shape, whole)) if own != length}
+    return axes.pop() if len(axes) == 1 and all(len(shape) == len(whole) for shape in shapes) else None
+
+
 def by_values(shards: Sequence[np.ndarray], whole: np.ndarray, axis: int) -> Order | None:
     """If the ranks were dealt the rows that one device starts from, and no two of those are alike."""
     places = {row: place for place, row in enumerate(_rows(whole, axis))}

@@ -19,10 +19,8 @@ from samestep.recording.store import Store
 def placement(ranks: list[Process], one: Process, store: Store) -> list[Places]:
     """Empty if the ranks hold one device's model as it is, or if their tensors do not make it up."""
     split, step = Split(ranks), min(update.step for update in ranks[0].of(Update))
-    if not split.has_stages and not any(split.groups_in_forward(rank) for rank in range(len(ranks))):
-        shapes = {name: value.whole_shape for name, value in replicas.in_use(one, step).items()}
-        if all(shapes.get(name, v.whole_shape) == v.whole_shape for name, v in replicas.in_use(ranks[0], step).items()):
-            return []
+    if not split.has_stages and not split.groups_in_forward(0) and _have_equal_shapes(ranks[0], one, step):
+        return []
     held, alone = [_of_trained_models(rank, step) for rank in ranks], _of_trained_models(one, step)
     tied = {alias: name for state in one.of(State, step) for alias, name in state.tied.items() if name in alone}
     renaming = stage_names.find(split, held, alone, tied) if alone else None
@@ -32,6 +30,11 @@ def placement(ranks: list[Process], one: Process, store: Store) -> list[Places]:
         if _trained(rank) & values.keys() - renamed.keys():
             return []  # one device has no such weight
     return _Survey(ranks, split, one, store, held, alone, renaming).places()
+
+
+def _have_equal_shapes(rank: Process, one: Process, step: int) -> bool:
+    theirs, alone = replicas.in_use(rank, step), replicas.in_use(one, step)
+    return all(theirs[name].whole_shape == alone[name].whole_shape for name in theirs.keys() & alone.keys())
 
 
 def _trained(process: Process) -> set[str]:
@@ -71,8 +74,8 @@ class _Survey:
     def _drop_spare_copies(self) -> None:
         """A rank may keep the whole model beside its own part, and never use the rest."""
         trained = list(map(_trained, self._ranks))
-        for spare, rank, held in zip(self._spare, self._ranks, self._held):
-            everything = replicas.values_at(rank, rank.of(Update)[0].step, "updated")
+        for spare, process, held in zip(self._spare, self._ranks, self._held):
+            everything = replicas.values_at(process, process.of(Update)[0].step, "updated")
             spare.update(everything.keys() & self._alone.keys() - held.keys())
         for name, by_rank in self._own_names.items():
             users = {rank for rank, own in by_rank.items() if own in trained[rank]}
@@ -139,10 +142,9 @@ class _Survey:
     def _find_order(self, name: str, group: Group) -> tuple[int, Order] | None:
         whole = self._alone[name].whole_shape
         shapes = [self._value(name, rank).blob.shape for rank in group]
-        axes = {axis for shape in shapes for axis, (own, length) in enumerate(zip(shape, whole)) if own != length}
-        if len(axes) != 1 or any(len(shape) != len(whole) for shape in shapes):
+        axis = shard_order.split_axis(shapes, whole)
+        if axis is None:
             return None
-        axis = axes.pop()
         lengths = [shape[axis] for shape in shapes]
         if len(whole) == 1 and (order := self._order_of_its_layer(name, group, lengths)):
             return axis, order

@@ -18,6 +18,8 @@ class Job:
     command: Command
     plan: Plan
     num_processes: int = field(default=1, compare=False)  # as far as is known
+    # It ends as soon as the ranks show that they must be placed, and recorded again.
+    is_a_survey: bool = field(default=False, compare=False)
 
 
 class Launcher(Protocol):

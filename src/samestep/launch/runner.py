@@ -86,7 +86,8 @@ class Runner:
             for upcoming in then:
                 self._start_early(upcoming)
             progress = RunProgress(title, job.plan, self._progress)
-            run = supervise(started.keeper, started.folder, timeout or self._timeout, progress, job.command.is_python)
+            seconds, is_python = timeout or self._timeout, job.command.is_python
+            run = supervise(started.keeper, started.folder, seconds, progress, is_python, job.is_a_survey)
             run = replace(run, seconds=time.monotonic() - began)
         finally:
             self._end(started)

@@ -9,6 +9,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from samestep.analysis import collectives
+from samestep.analysis.split import Split
 from samestep.launch import unobserved
 from samestep.launch.ending import STALLED, Poll, Run, ending, log_tail
 from samestep.launch.processes import Idleness, is_alive
@@ -30,6 +31,7 @@ def supervise(
     timeout: float,
     progress: Callable[[Recording, float], None],
     command_is_python: bool,
+    is_a_survey: bool = False,
 ) -> Run:
     follower = Follower(folder)
     recording = follower.recording
@@ -38,7 +40,7 @@ def supervise(
     while True:
         time.sleep(POLL_SECONDS)
         # Read in this order, so that a process seen to be gone has nothing left to say.
-        gone = {rank.start.rank for rank in recording.ranks if not is_alive(rank.start.pid)}
+        gone = _gone(recording)
         statuses = exit_statuses(folder)
         keeper_died = keeper.poll() is not None
         if follower.poll():
@@ -58,8 +60,27 @@ def supervise(
         if run := ending(Poll(recording, statuses, gone, quiet)):
             problem = unobserved.problem(recording, keeper.pid, command_is_python)
             return Run(recording, problem) if problem else run
+        if is_a_survey and _has_stepped_twice(recording):
+            if _has_shown_its_split(recording):
+                return Run(recording)
+            is_a_survey = False
         if time.monotonic() - began > timeout:
             return _timed_out(recording, timeout)
+
+
+def _gone(recording: Recording) -> set[int]:
+    return {rank.start.rank for rank in recording.ranks if not is_alive(rank.start.pid)}
+
+
+def _has_shown_its_split(recording: Recording) -> bool:
+    """Which experts a rank uses may take more steps to show."""
+    split = Split(recording.ranks)
+    return split.needs_placing and not split.routes_tokens
+
+
+def _has_stepped_twice(recording: Recording) -> bool:
+    ranks = recording.ranks
+    return 0 < len(ranks) == recording.world_size and all(len(rank.of(Update)) > 1 for rank in ranks)
 
 
 def _timed_out(recording: Recording, timeout: float) -> Run:

@@ -40,7 +40,7 @@ class Runs:
 
     def record(self, fixed_randomness: bool = False) -> Run:
         plan = replace(self.plan, fixed_randomness=fixed_randomness or self._is_always_fixed)
-        run = self._record(plan, "recording")
+        run = self._record(plan, "recording the ranks' parts of the model" if plan.placement else "recording")
         if run.crashed and NO_FLASH_ATTN in run.output and not plan.lacks_flash_attn:
             plan = replace(plan, lacks_flash_attn=True)
             run = self._record(plan, "recording with a stand-in for flash_attn")
@@ -134,7 +134,8 @@ class Runs:
     def _record(self, plan: Plan, title: str, seconds: float | None = None) -> Run:
         alone = replace(plan, mode="reference", world_size=1, shorten=True, changes=self.reference_changes)
         reference = Job(self.single, alone)
-        run = self.launcher.run(Job(self.options.command, plan), title, seconds, then=[reference])
+        job = Job(self.options.command, plan, is_a_survey=not plan.placement and not plan.snapshot_steps)
+        run = self.launcher.run(job, title, seconds, then=[reference])
         self.tensor_names = ignoring.tensor_names(run.recording)
         return self._accept(run)
 

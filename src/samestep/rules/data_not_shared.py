@@ -1,15 +1,18 @@
 """Ranks that split one computation read different samples."""
 
+import itertools
 from collections.abc import Iterator
 
 from samestep.analysis import fit, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
+from samestep.analysis.split import Split
 from samestep.findings import Finding, at, unlabelled
 from samestep.recording.events import Draw
 from samestep.rules.phrases import gap_note, rank_list
 from samestep.rules.rule import Rule
 
+Partners = tuple[str, tuple[int, int]]  # a variant, and two ranks
 TOPIC = "sharding"
 # By variant: what the ranks are to each other, and what follows.
 WORDING = {
@@ -29,7 +32,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     """Only a gap shows it: a layer may rightly gather the rows of all its ranks first."""
     if fit.common_factor(gap):
         return None
-    found = next(_pairs(evidence, gap.step), None)
+    found = next(itertools.chain(_stages(evidence.split, gap.step), _slices(evidence.split, gap.step)), None)
     if found is None:
         return None
     variant, pair = found
@@ -54,26 +57,29 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     )
 
 
-def _pairs(evidence: Evidence, step: int) -> Iterator[tuple[str, tuple[int, int]]]:
-    split = evidence.split
+def _stages(split: Split, step: int) -> Iterator[Partners]:
     for first, *_, last in (chain for chain in split.pipelines if len(chain) > 1):
         read = split.samples_of(first, step), split.samples_of(last, step)
         if all(read) and read[0] != read[1]:
             yield "stages", (first, last)
-    heads = [chain[0] for chain in split.pipelines]
-    for rank in heads if any(split.slices) else ():
-        others = [other for other in heads if split.work_of(other) != split.work_of(rank)]
-        alike = {split.work_of(o) for o in others if split.inputs_of(o, step) == split.inputs_of(rank, step)}
+
+
+def _slices(split: Split, step: int) -> Iterator[Partners]:
+    heads = [chain[0] for chain in split.pipelines] if any(split.slices) else []
+    for rank in heads:
+        shared = {split.work_of(other) for other in heads if _share_samples(split, rank, other, step)}
         partners = {member for group in split.groups_in_forward(rank) for member in group}
-        for other in others:
-            if split.work_of(other) not in alike and other in partners and not _share_samples(evidence, rank, other):
+        for other in sorted(partners.intersection(heads)):
+            if split.work_of(other) not in shared:
                 yield "slices", (rank, other)
 
 
-def _share_samples(evidence: Evidence, one: int, other: int) -> bool:
+def _share_samples(split: Split, one: int, other: int, step: int) -> bool:
     """They may load the same batch, and each give the model a part of it."""
-    read = evidence.split.samples_of(one)
-    return bool(read) and read == evidence.split.samples_of(other)
+    read = split.samples_of(one, step)
+    return split.inputs_of(one, step) == split.inputs_of(other, step) or (
+        bool(read) and read == split.samples_of(other, step)
+    )
 
 
 RULE: Rule = Rule(

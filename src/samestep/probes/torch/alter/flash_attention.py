@@ -104,7 +104,7 @@ def layer_norm_fn(
 
 
 def rms_norm_fn(*args: Any, **kwargs: Any) -> Any:
-    return layer_norm_fn(*args, **kwargs, is_rms_norm=True)
+    return layer_norm_fn(*args, **{**kwargs, "is_rms_norm": True})
 
 
 ATTENTION: list[Callable[..., Any]] = [flash_attn_func, flash_attn_qkvpacked_func, flash_attn_varlen_func]
