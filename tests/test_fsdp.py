@@ -13,6 +13,12 @@ FAULTS = {
     "gradient-not-synced/a layer outside every shard": dict(
         wrap=IMPORT + "fully_shard(net[0])\nmodel = net", backward="optimizer.zero_grad()\nloss.backward()  # here"
     ),
+    "gradient-not-synced/one number outside every shard": dict(
+        optimizer="scale = nn.Parameter(torch.ones(()))\n"
+        "optimizer = torch.optim.SGD([*net.parameters(), scale], lr=0.1, foreach=False)",
+        loss="loss = F.cross_entropy(scale * model(x), y)",
+        backward="optimizer.zero_grad()\nloss.backward()  # here",
+    ),
     "clip-before-sync/by the norm of the rank's own pieces": dict(
         reduce="""
             pieces = [p.grad.to_local() for p in net.parameters()]

@@ -1,10 +1,11 @@
 """The rest of the step, and the reference, for models that are split. A fault is at `# here`."""
 
 import json
+import re
 from pathlib import Path
 
 import pytest
-from scripts import script
+from scripts import AVERAGE, script
 from split_scripts import context, dtensor, experts, fsdp1, lines, pipelining, plain_shards, sends, split_script, zero
 from verdicts import assert_found, assert_sound
 
@@ -171,7 +172,7 @@ def test_a_degree_is_set_to_one_wherever_the_script_gets_it_from(check, where, m
 
 
 def test_a_degree_with_another_name_needs_single(check):
-    text = with_degree("int(sys.argv[1])", name="WAYS")
+    text = re.sub(r"\btp\b", "ways", with_degree("int(sys.argv[1])", name="WAYS"))
     report = check(text, "train.py 2", steps=2)
     assert (report.verdict, report.findings) == ("inconclusive", ())
     assert "--single" in report.reason
@@ -179,10 +180,8 @@ def test_a_degree_with_another_name_needs_single(check):
 
 
 def test_a_reference_that_builds_only_one_ranks_shard_proves_nothing(check):
-    text = two_ranks(plain_shards).replace(
-        "replicas, replica, own =", "tp = len('ab')\nreplicas, replica, own = 1, 0, rank  #"
-    )
-    report = check(text.replace("tp = len('ab')", "tp = ways = len('ab')"), steps=2)
+    text = two_ranks(plain_shards).replace("replicas, replica, own =", "tp = 2\nreplicas, replica, own = 1, 0, rank  #")
+    report = check(re.sub(r"\btp\b", "ways", text), steps=2)
     assert (report.verdict, report.findings) == ("inconclusive", ())
 
 
@@ -240,3 +239,50 @@ def test_a_pipeline_whose_model_grows_with_its_stages_is_inconclusive(check):
 
     report = check(two_ranks(sends, net=own_stage, reduce=""), steps=2)
     assert (report.verdict, report.findings) == ("inconclusive", ())
+
+
+# Each rank holds some of the classes, and scores all ranks' samples with them.
+SHARDED_CLASSES = """
+    from torch.distributed.nn.functional import all_gather
+
+    class Head(nn.Linear):
+        def forward(self, x):
+            scores = super().forward(torch.cat(all_gather(x)))
+            return torch.cat(all_gather(scores), 1).chunk(world)[rank]
+
+    body, whole, head = nn.Linear(10, 6), nn.Linear(6, 4), Head(6, 4 // world)
+    head.load_state_dict({key: value.chunk(world)[rank] for key, value in whole.state_dict().items()})
+    net = nn.Sequential(body, head)
+"""
+
+
+@pytest.mark.parametrize("is_sharded", [False, *slow(True)])
+def test_ranks_whose_split_layer_gathers_their_rows_need_samples_of_their_own(check, is_sharded):
+    shard = "" if is_sharded else ", 1, 0"
+    loader = f"sampler = DistributedSampler(dataset{shard})  # here\nloader = DataLoader(dataset, 8, sampler=sampler)"
+    average = (
+        "for p in net.parameters():\n    p.grad /= world\nfor p in body.parameters():\n    dist.all_reduce(p.grad)"
+    )
+    report = check(script(net=SHARDED_CLASSES, wrap="model = net", loader=loader, reduce=average), steps=2)
+    if is_sharded:
+        assert_sound(report, "gradients against one device")
+    else:
+        assert_found(report, "data-duplicated")
+
+
+def test_weights_that_are_sent_to_the_other_ranks_make_no_pipeline(check):
+    sent = "for p in net.parameters() if world > 1 else ():\n    dist.recv(p.data, 0) if rank else dist.send(p.data, 1)"
+    report = check(script(wrap=f"{sent}\nmodel = net", reduce=AVERAGE), steps=2)
+    assert_sound(report, "gradients against one device")
+    assert not report.layout
+
+
+@pytest.mark.parametrize(
+    ("limit", "verdict"),
+    [("0.1", "same"), pytest.param("0.1 + 3e-4 * (world - 1)", "different", marks=pytest.mark.slow)],
+)
+def test_only_the_measured_rounding_of_a_large_norm_is_excused(check, limit, verdict):
+    net = "net = nn.Sequential(nn.Linear(10, 1500), nn.Tanh(), nn.Linear(1500, 1500), nn.Linear(1500, 4))"
+    wrap = "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)"
+    report = check(script(net=net, wrap=wrap, reduce=f"nn.utils.clip_grad_norm_(net.parameters(), {limit})"), steps=2)
+    assert report.verdict == verdict, report.findings

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 from ranks import run_ranks
+from scripts import script
 from split_scripts import LAYOUTS, dtensor, hybrid, lines, plain_shards, sends, split_script
 from test_watch import watched_rank
 
@@ -59,3 +60,16 @@ def test_a_copy_that_parts_is_found(layout, held, changes, name):
 
 def test_a_model_that_is_split_by_hand_says_what_is_not_checked():
     assert any("split by hand" in entry for entry in watch(sends).not_checked)
+
+
+def test_a_loss_that_gathers_is_no_split_model():
+    gathering = """
+        from torch.distributed.nn.functional import all_gather
+
+        class Loss(nn.Module):
+            def forward(self, out):
+                return (out @ torch.cat(all_gather(out)).T).logsumexp(1).mean()
+    """
+    text = script(before=gathering, wrap="model = net", loss="loss = Loss()(model(x))")
+    run_ranks(2, watched_rank, text, os.getcwd(), {})
+    assert [finding.cause for finding in from_json(Path("report.json").read_text()).errors] == ["gradient-not-synced"]

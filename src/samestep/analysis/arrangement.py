@@ -32,7 +32,7 @@ def _ways(ranks: Sequence[Process], split: Split) -> list[str]:
     has_whole_weights = not any(value.piece for value in held.values())
     found = {
         f"a pipeline of {len(split.pipelines[0])} ranks": split.has_stages,
-        "layers cut into slices": len({split.work_of(chain[0]) for chain in split.pipelines}) > 1,
+        "layers cut into slices": split.has_slices_of_layers,
         "experts shared out": split.routes_tokens and any(split.slices),
         "sequences cut into stretches": split.cuts_sequences,
         "weights sharded between uses": trains_shards,

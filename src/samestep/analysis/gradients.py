@@ -19,7 +19,7 @@ WHOLE_FLOOR = 2e-6
 TENSOR_ROUNDINGS = 8
 WHOLE_ROUNDINGS = 2
 LARGEST_ROUNDING = 0.03  # summing in another order can flip a ReLU, which moves a deep network's gradient this far
-NORM_ROUNDING = 1e-9  # for each value of a float32 tensor whose norm the CPU takes
+NORM_MARGIN = 2  # the rounding of a norm is measured after clipping, and was another before it
 NUDGE_MARGIN = 4  # two or four nudged runs are a small sample of what rounding can do
 
 
@@ -213,11 +213,11 @@ def seen_unclipped(ranks: Sequence[Update], reference: Update) -> bool:
 def _without_a_norms_rounding(ranks: Sequence[Update], reference: Update) -> Sketches:
     """The CPU rounds the norm of a large tensor more than those of its pieces, and clipping spreads that to all."""
     observed, expected = applied(ranks), applied([reference])
-    if not Layout.of_gradients(ranks).has_pieces or not whole_norm(observed) or not is_edited([reference], expected):
+    if not Layout.of_gradients(ranks).has_pieces or not whole_norm(observed):
         return {}
-    largest = max(math.prod(value.whole_shape) for value in reference.gradients.values())
+    rounding = reference.norm_rounding + max(update.norm_rounding for update in ranks)
     factor = whole_norm(expected) / whole_norm(observed)
-    return combine([(factor, observed)]) if abs(factor - 1) < min(NORM_ROUNDING * largest, LARGEST_ROUNDING) else {}
+    return combine([(factor, observed)]) if abs(factor - 1) < NORM_MARGIN * rounding else {}
 
 
 def compare(

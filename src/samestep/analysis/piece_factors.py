@@ -7,15 +7,19 @@ from samestep.analysis.gradients import TENSOR_FLOOR, combine, norm, only, own_g
 from samestep.analysis.layout import Layout
 from samestep.recording.events import Sketches, Update
 
+MIN_VALUES = 3  # fewer can be multiples of each other by chance
+
 
 def find(found: Sequence[Update]) -> list[float]:
     """Each rank's number, as a share of the largest. Empty if they are equal, or do not account for unequal copies."""
     layout = Layout.of_gradients(found)
-    if not layout.has_pieces:
+    if not layout.has_pieces or not any(update.clip_site or update.edits for update in found):
         return []
     factors = [_against_unclipped(update) for update in found]
     if not all(factors):
         everywhere = [name for name in found[0].gradients if len(layout.copies(name)[0]) == len(found)]
+        if sum(found[0].gradients[name].sketch.size for name in everywhere) < MIN_VALUES:
+            return []
         factors = [whole_norm(only(own_gradient(update), everywhere)) for update in found]
     if not all(factors) or max(factors) <= min(factors) * (1 + TENSOR_FLOOR):
         return []

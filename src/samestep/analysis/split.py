@@ -69,6 +69,8 @@ class Split:
         """The same for ranks that would repeat each other's work on the same samples."""
         if not any(self.slices):
             return self._first_weights(rank) if self._may_have_plain_shards else None
+        if self.routes_tokens and not self._reduces_in_forward:
+            return None  # only experts are shared out, whatever their shape
         return frozenset((name, place) for name, piece in self.slices[rank].items() if (place := self._place(piece)))
 
     def _place(self, piece: Piece) -> Hashable:
@@ -79,9 +81,18 @@ class Split:
         return start, piece.stretches
 
     @cached_property
+    def _reduces_in_forward(self) -> bool:
+        calls = (call for rank in self._ranks for call in rank.of(Collective))
+        return any(call.in_forward and call.is_reduction and call.size > 1 and "float" in call.dtype for call in calls)
+
+    @cached_property
+    def has_slices_of_layers(self) -> bool:
+        return len({self.work_of(chain[0]) for chain in self.pipelines}) > 1
+
+    @cached_property
     def _may_have_plain_shards(self) -> bool:
-        ranks = range(len(self._ranks))
-        return any(self.groups_in_forward(rank, kind) for rank in ranks for kind in ("all_reduce", "all_gather"))
+        calls = (call for rank in self._ranks for call in rank.of(Collective))
+        return any(call.joins_slices and call.kind != "all_to_all" and len(call.members) > 1 for call in calls)
 
     def _first_weights(self, rank: int) -> Hashable:
         states = [state for state in self._ranks[rank].of(State) if state.moment == "train"]
@@ -92,7 +103,7 @@ class Split:
     @cached_property
     def _by_inputs(self) -> list[list[Group]]:
         """The pipelines that are given the same inputs and do different work."""
-        if len({self.work_of(chain[0]) for chain in self.pipelines}) == 1:
+        if not self.has_slices_of_layers:
             return [[chain] for chain in self.pipelines]
         num_before: Counter[Hashable] = Counter()
         found: dict[Hashable, list[Group]] = defaultdict(list)

@@ -202,7 +202,7 @@ class Runner:
 def _fixed_at_start(job: Job) -> Job:
     """A job, without what a waiting process can still be told."""
     own = job.plan.changes
-    changes = Changes(visible_devices=own.visible_devices, degrees_dividing=own.degrees_dividing)
+    changes = Changes(visible_devices=own.visible_devices) | own.of_degrees
     plan = replace(job.plan, source="", start_step=1, last_step=None, first_seed=None, placement="", changes=changes)
     return replace(job, plan=plan)
 

@@ -24,7 +24,6 @@ from samestep.pipeline.reference import Search
 from samestep.pipeline.report import build_report
 from samestep.pipeline.runs import Runs
 from samestep.recording import reader
-from samestep.recording.plan import Changes
 from samestep.rules import judging
 from samestep.rules.judging import Judgement
 from samestep.rules.rule import Occasion
@@ -157,7 +156,7 @@ class Check:
         reference = search.first_that_runs(runs.reference_changes)
         baseline = reference.run.recording
         if baseline.ranks and runs.place(recorded.recording, baseline.ranks[0]):
-            runs.reference_changes = Changes(degrees_dividing=reference.changes.degrees_dividing)
+            runs.reference_changes = reference.changes.of_degrees
             return self._record()
         comparison = replace(recorded.comparison, baseline=baseline, baseline_changes=reference.changes)
         evidence = self._evidence = replace(recorded, reference=baseline, comparison=comparison)

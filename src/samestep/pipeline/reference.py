@@ -33,8 +33,8 @@ class Search:
 
     def first_that_runs(self, changes: Changes) -> Reference:
         ranks = self._ranks.ranks
-        at_degree_one = Changes() if self._runs.options.single else Changes(degrees_dividing=len(ranks))
         split = Split(ranks)
+        at_degree_one = Changes() if self._runs.options.single else _at_degree_one(split, len(ranks))
         if split.shares_work or split.may_need_placing:
             changes |= at_degree_one
         found = self._try("replaying on 1 rank", changes)
@@ -110,3 +110,10 @@ class Search:
     def _try(self, title: str, changes: Changes) -> Reference:
         job = self._runs.replay_job("reference", self._ranks, range(1, self._last_step + 1), changes)
         return Reference(self._runs.run(job, title), changes)
+
+
+def _at_degree_one(split: Split, world_size: int) -> Changes:
+    """A name that often means epochs, or a network's stages, is a degree only in a job that is split in that way."""
+    unlikely = [] if split.routes_tokens else ["ep"]
+    unlikely += [] if split.has_stages else ["stages", "n_stages", "num_stages"]
+    return Changes(degrees_dividing=world_size, no_degrees=unlikely)

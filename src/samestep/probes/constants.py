@@ -79,8 +79,8 @@ def change_world_size(
 
 def set_degrees_to_one(session: Session) -> None:
     """Those that the script hard-codes in its own settings."""
-    world_size = session.changes.degrees_dividing
-    for namespace, name in _holding(session.sites, lambda name, value: degrees.is_degree(name, value, world_size)):
+    changes = session.changes
+    for namespace, name in _holding(session.sites, lambda name, value: degrees.is_degree(name, value, changes)):
         if namespace[name] != 1:
             degrees.state_rewrite(session, name, namespace[name])
             namespace[name] = 1

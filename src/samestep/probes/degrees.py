@@ -14,6 +14,7 @@ from types import CodeType, FrameType
 from typing import TYPE_CHECKING, Any
 
 from samestep.probes.patch import Original, Patch
+from samestep.recording.plan import Changes
 
 if TYPE_CHECKING:
     from samestep.probes.session import Session
@@ -29,16 +30,16 @@ PARSERS = (("json", "loads"), ("tomllib", "loads"), ("tomli", "loads"), ("yaml",
 MAX_DEPTH = 4  # settings lie no deeper in a file
 
 
-def is_degree(name: object, value: object, world_size: int) -> bool:
-    if not isinstance(name, str) or type(value) is not int or value < 2 or world_size % value:
+def is_degree(name: object, value: object, changes: Changes) -> bool:
+    if not isinstance(name, str) or type(value) is not int or value < 2 or changes.degrees_dividing % value:
         return False
-    return DEGREE.fullmatch(name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()) is not None
+    plain = name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()
+    return DEGREE.fullmatch(plain) is not None and plain not in changes.no_degrees
 
 
 class Degrees:
-    def __init__(self, world_size: int, session: Callable[[], "Session"]) -> None:
-        """`world_size` is that of the recording, which every degree divides."""
-        self._world_size = world_size
+    def __init__(self, changes: Changes, session: Callable[[], "Session"]) -> None:
+        self._changes = changes
         self._session = session
 
     def rewrite_command(self) -> None:
@@ -101,7 +102,7 @@ class Degrees:
                 self.rewrite(value, depth + 1)
 
     def _rewrites(self, name: Any, value: Any) -> bool:
-        if not is_degree(name, value, self._world_size):
+        if not is_degree(name, value, self._changes):
             return False
         state_rewrite(self._session(), name, value)
         return True

@@ -56,7 +56,7 @@ if PLAN_VARIABLE in os.environ:
     protect(HOLD.plan, lambda text: _session().note("altered", text))
     note_lookups(_session)
     if HOLD.plan.changes.degrees_dividing:
-        DEGREES = Degrees(HOLD.plan.changes.degrees_dividing, _session)
+        DEGREES = Degrees(HOLD.plan.changes, _session)
         DEGREES.rewrite_command()
         DEGREES.rewrite_constants(HOLD.plan.root)
         patch.apply(DEGREES.patches())

@@ -199,9 +199,10 @@ class State(Event):
 class Usage(Event):
     """What the first forward pass did with a weight's output features, which shows how a shard of them is laid out.
 
-    made: a product gave them. whole: another product took them all. stretch: `length` of them were cut out, from
-    `start`. view: such a stretch was given the `shape`. reordered, gathered: they were indexed, or sent to other ranks.
-    joined: the weight's input was put together from stretches whose lengths are `shape`. picked: it was indexed.
+    made: a product gave `length` rows of them. whole: another product took them all. stretch: `length` of them were
+    cut out, from `start`. view: such a stretch was given the `shape`. reordered, gathered: they were indexed, or sent
+    to other ranks. joined: the weight's input was put together from stretches whose lengths are `shape`. picked: that
+    input was indexed.
     """
 
     weight: str
@@ -481,6 +482,7 @@ class Update(Event):
     group_sizes: tuple[int, ...] = ()
     # The weights of which the rank computed with a part only. FSDP and ZeRO gather theirs first, so they have none.
     slices: dict[str, Piece] = field(default_factory=dict)
+    norm_rounding: float = 0.0  # of the clipped gradient's norm in float32, as a share of it
 
 
 @dataclass(frozen=True)
@@ -537,6 +539,7 @@ class Collective(Event):
     in_backward: bool = False
     equal_sizes: bool = False  # a gather of the kind that takes as many values from every rank
     in_forward: bool = False  # of a model
+    joins_slices: bool = False  # of a layer, as far as can be told from how it is called
 
     @property
     def is_reduction(self) -> bool:

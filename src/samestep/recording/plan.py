@@ -28,6 +28,7 @@ class Changes:
     own_length: bool = False  # len(loader) is left as it is
     row_order: dict[str, list[list[int]]] = field(default_factory=dict)  # by pass and batch: one device's order
     also_rewrite: list[str] = field(default_factory=list)  # variables that may hold the batch size
+    no_degrees: list[str] = field(default_factory=list)  # names such as `ep`, which here must mean something else
     degrees_dividing: int = 0  # settings such as --tp become 1, if they divide this number of ranks
 
     # Controls for the reference's guesses.
@@ -57,6 +58,10 @@ class Changes:
     @property
     def only_observe(self) -> bool:
         return self == Changes(trace_step=self.trace_step, suspect=self.suspect)
+
+    @property
+    def of_degrees(self) -> "Changes":
+        return Changes(degrees_dividing=self.degrees_dividing, no_degrees=self.no_degrees)
 
     def __or__(self, more: "Changes") -> "Changes":
         """These changes, with those that `more` makes on top."""

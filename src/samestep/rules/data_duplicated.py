@@ -7,6 +7,7 @@ from dataclasses import replace
 from samestep.analysis import (
     dataset_order,
     overlap,
+    partners,
     samples,
 )
 from samestep.analysis.coverage import Coverage, coverage
@@ -34,6 +35,9 @@ SAME_ORDER = (
 
 
 def check(evidence: Evidence) -> Iterator[Result]:
+    split = evidence.split
+    if split.has_slices_of_layers and len(split.groups) < len(split.pipelines):
+        yield _between_partners(evidence)
     if len(evidence.readers) == 1 < evidence.world_size:
         yield Passed(TOPIC)  # all ranks work on the same samples
         return
@@ -51,6 +55,26 @@ def check(evidence: Evidence) -> Iterator[Result]:
         if isinstance(result, Finding) and result.severity == "note":
             yield Passed(TOPIC)
     yield from _in_later_passes(evidence, {passes[0].epoch.dataset for passes in [evidence.first_epoch, *others]})
+
+
+def _between_partners(evidence: Evidence) -> Result:
+    gather = partners.gather_their_rows(evidence)
+    if gather is None:
+        return Skipped("whether ranks that hold different slices need the same samples", "no product showed it")
+    if not gather:
+        return Passed()
+    group = evidence.split.groups[0]
+    inputs = samples.first_inputs(evidence.first)
+    return Finding(
+        RULE.cause,
+        f"{rank_list(group)} read the same samples, and their split layer gathers those of each",
+        step=inputs[0].step,
+        ranks=group,
+        locations=at(*unlabelled(evidence.first_epoch[0].epoch.sites if evidence.first_epoch else [inputs[0].site])),
+        notes=(NO_NEW_DATA,),
+        help="give each rank its own share of the indices, from a shuffle that all agree on",
+        variant="sampler",
+    )
 
 
 def _in_later_passes(evidence: Evidence, audited: set[int]) -> Iterator[Result]:

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Iterator
 
-from samestep.analysis import fit, samples
+from samestep.analysis import fit, partners, samples
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.analysis.split import Split
@@ -29,10 +29,10 @@ SHARD_BY_REPLICA = (
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
-    """Only a gap shows it: a layer may rightly gather the rows of all its ranks first."""
     if fit.common_factor(gap):
         return None
-    found = next(itertools.chain(_stages(evidence.split, gap.step), _slices(evidence.split, gap.step)), None)
+    slices = () if partners.gather_their_rows(evidence) else _slices(evidence.split, gap.step)
+    found = next(itertools.chain(_stages(evidence.split, gap.step), slices), None)
     if found is None:
         return None
     variant, pair = found
@@ -68,8 +68,8 @@ def _slices(split: Split, step: int) -> Iterator[Partners]:
     heads = [chain[0] for chain in split.pipelines] if any(split.slices) else []
     for rank in heads:
         shared = {split.work_of(other) for other in heads if _share_samples(split, rank, other, step)}
-        partners = {member for group in split.groups_in_forward(rank) for member in group}
-        for other in sorted(partners.intersection(heads)):
+        talked_to = {member for group in split.groups_in_forward(rank) for member in group}
+        for other in sorted(talked_to.intersection(heads)):
             if split.work_of(other) not in shared:
                 yield "slices", (rank, other)
 

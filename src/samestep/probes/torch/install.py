@@ -136,6 +136,8 @@ def _observe(session: Session, devices: Devices) -> None:
     usages = Usages(session, models)
 
     after_recording: list[Callable[[State], None]] = [gradients.follow, usages.model_entered]
+    after_recording.append(lambda state: transfers.forget(_weights(models, state)))
+    gradients.on_gathering = usages.follow_weight
     if replay:
         after_recording.append(partial(force_weights, session, models, engines))
         after_recording.append(lambda state: tracer.forget(_weights(models, state)))

@@ -1,28 +1,18 @@
 """Tells, during a job's first step, whether its model is split otherwise than by FSDP2."""
 
-import sys
 from collections.abc import Iterable
 
 import torch
 
 from samestep.probes.torch import compat, flat_parameters
+from samestep.probes.torch.activations import joins_slices
 from samestep.watching.messages import Splitting
-
-FORWARD = "torch.nn.modules.module", "_call_impl"
-OWN_FUNCTION = "torch.autograd.function", "apply"
 
 
 def sends_activations(kind: str, sent: list[torch.Tensor]) -> bool:
-    """Whether a call carries a layer's input or output. A statistic is not sent through a function with a backward."""
-    if not any(tensor.is_floating_point() and tensor.dim() > 1 for tensor in sent):
-        return False
     if kind in ("send", "recv", "all_to_all"):
-        return True
-    callers, frame = set(), sys._getframe()
-    while frame.f_back:
-        frame = frame.f_back
-        callers.add((frame.f_globals.get("__name__"), frame.f_code.co_name))
-    return FORWARD in callers and (OWN_FUNCTION in callers or any(tensor.requires_grad for tensor in sent))
+        return any(tensor.is_floating_point() and tensor.dim() > 1 for tensor in sent)
+    return joins_slices(sent)
 
 
 def of_weights(weights: Iterable[torch.Tensor]) -> Splitting:

@@ -10,6 +10,7 @@ import torch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import c10d, compat, flat_parameters
+from samestep.probes.torch.activations import joins_slices
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
@@ -116,6 +117,7 @@ class Collectives:
             in_backward=session.in_backward,
             equal_sizes=kind == "all_gather",
             in_forward=bool(session.modules),
+            joins_slices=self._joins_slices(sent),
         )
         self._note_gradients(entered, sent)
         session.emit(entered)
@@ -126,6 +128,11 @@ class Collectives:
         session.emit(Completed(session.step, group, entered.number))
         session.in_collective = False
         return result
+
+    def _joins_slices(self, sent: list[torch.Tensor]) -> bool:
+        session = self._session
+        with compat.unobserved():
+            return bool(session.modules) and session.step == session.first_observed_step and joins_slices(sent)
 
     def _next_number(self, group: str) -> int:
         self._numbers[group] += 1
@@ -158,6 +165,7 @@ class Collectives:
             in_backward=session.in_backward,
             equal_sizes=kind == "all_gather" and len({tensor.numel() for tensor in received}) == 1,
             in_forward=bool(session.modules),
+            joins_slices=self._joins_slices(sent),
         )
 
     def _note_gradients(self, entered: Collective, sent: list[torch.Tensor]) -> None:

@@ -16,7 +16,6 @@ from samestep.recording.events import Draw, Match
 from samestep.recording.store import describe
 
 NUMPY_DRAWS = ("randn", "normal", "standard_normal", "rand", "random", "uniform", "randint", "binomial")
-DROPOUTS = ("bernoulli_", "native_dropout")
 Kind = Literal["dropout", "noise", "order"]
 # Changes a draw in place, given its key, kind and possible values, and says how it relates to the recording.
 Feed = Callable[[str, Kind, torch.Tensor, range | None], Match]
@@ -69,15 +68,6 @@ class Draws:
         elif isinstance(result, torch.Tensor) and not result.is_meta and compat.local(result) is result:
             self._record(name, self._kind(name, result), result, _possible_values(name, args))
         return result
-
-    def without_dropout(self, op: Any, args: tuple[Any, ...]) -> Any:
-        """For a DTensor. Its ranks' masks fit together only through CUDA's generator, and cannot be replayed."""
-        self._session.note("altered", "dropout on DTensors kept every value, since its masks cannot be replayed")
-        if compat.op_name(op) == "bernoulli_":
-            compat.local(args[0]).fill_(1)
-            return args[0]
-        keep = 1 - args[1] if args[2] is not False and args[1] < 1 else 1
-        return args[0] / keep, torch.ones_like(args[0], dtype=torch.bool)
 
     def _kind(self, name: str, draw: torch.Tensor) -> Kind:
         if name == "randperm":

@@ -2,7 +2,7 @@
 
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -30,6 +30,8 @@ class Gradients:
         self._accumulating = False
         self._num_backwards = 0
         self.stale: set[str] = set()
+        self._sharded_by_fsdp: set[str] = set()
+        self.on_gathering: Callable[[str, torch.Tensor], None] = lambda name, weight: None
         self.unclipped: Sketches = {}
         self.slices: dict[str, Piece] = {}
         self.clip_site: Site | None = None
@@ -67,15 +69,22 @@ class Gradients:
         sharded = fsdp_parameter.sharded_param
         name = self._models.name(sharded)
         original(fsdp_parameter)
-        self._hook(name, compat.unsharded_parameter(fsdp_parameter), sharded)
+        gathered = compat.unsharded_parameter(fsdp_parameter)
+        self._sharded_by_fsdp.add(name)
+        self._hook(name, gathered, sharded)
+        self.on_gathering(name, gathered)
 
     def _hook(self, name: str, tensor: torch.Tensor, holder: torch.Tensor | None = None) -> None:
         if tensor.requires_grad and id(tensor) not in self._hooked:
             self._hooked[id(tensor)] = tensor
             used, owner = weakref.ref(tensor), weakref.ref(tensor if holder is None else holder)
 
+            is_held = holder is None
+
             def arrived(gradient: torch.Tensor | None) -> None:
                 weight = used()
+                if is_held and name in self._sharded_by_fsdp:
+                    return  # the script used the shard itself, as a penalty on the weights does
                 if gradient is not None and weight is not None and not compat.zero_partition(weight):
                     placing.mark_like(weight, gradient)
                     if piece := placing.piece_of(weight):

@@ -8,9 +8,10 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
+from samestep.probes.torch.alter.dtensor_dropout import DROPOUTS, without_dropout
 from samestep.probes.torch.observe.collectives import Collectives, kind_of, sent_tensors
 from samestep.probes.torch.observe.cuts import Cuts
-from samestep.probes.torch.observe.draws import DROPOUTS, Draws
+from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.hand_updates import HandUpdates
 from samestep.probes.torch.observe.lineage import Lineage
@@ -70,7 +71,7 @@ class Ops(compat.DispatchMode):
         session = self._session
         if types and (session.modules or session.in_backward) and compat.communicates(types):
             if compat.op_name(op) in DROPOUTS:
-                return self._draws.without_dropout(op, args)
+                return without_dropout(session, compat.op_name(op), args)
             return NotImplemented  # the tensor's own class runs it, and we see the local ops and collectives of that
         if compat.is_pretending():
             return op(*args, **kwargs)

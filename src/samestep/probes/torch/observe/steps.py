@@ -1,7 +1,7 @@
 """Records each update that an engine makes, and moves the session on to the next step."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from typing import Protocol
@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from samestep.analysis.gradients import computed, differing, own_gradient
+from samestep.analysis.layout import Layout
 from samestep.engines.lifecycle import LiveEngines
 from samestep.engines.protocol import Engine, Listener
 from samestep.probes.optimizer_state import OptimizerStates
@@ -176,8 +177,16 @@ class Steps(Listener):
             stored=() if session.replaying else self._store(held, values),
             group_sizes=engine.group_sizes(),
             slices=dict(gradients.slices),
+            norm_rounding=_norm_rounding(held.values()) if self._clips_pieces(values) else 0.0,
         )
         return replace(update, unclipped={}, clip_site=None, edits=()) if engine.clips_itself else update
+
+    def _clips_pieces(self, values: dict[str, Value]) -> bool:
+        session, gradients = self._session, self._gradients
+        if not (gradients.clip_site or gradients.edits):
+            return False
+        theirs = session.source.snapshot(session.step).updates if session.is_reference else []
+        return Layout([values, *(update.gradients for update in theirs)]).has_pieces
 
     def _store(self, held: dict[str, torch.Tensor], values: dict[str, Value]) -> tuple[str, ...]:
         """For the reference's optimizer. Rounding moves a large tensor's update least, so those are left out first."""
@@ -217,6 +226,15 @@ def _gradient(gradient: torch.Tensor, divisor: float) -> Value:
     with np.errstate(all="ignore"):
         sketch = sketch_of(gradient, array) / np.float32(divisor)
     return Value(blob, sketch, "gradient", piece=piece_of(gradient))
+
+
+def _norm_rounding(gradients: Iterable[torch.Tensor]) -> float:
+    """The CPU adds up a large tensor's squares in float32, and loses up to a percent of them."""
+    held = [compat.local(gradient) for gradient in gradients]
+    plain = [values for values in held if values.dtype == torch.float32 and values.layout == torch.strided]
+    rough = math.hypot(*(float(torch.linalg.vector_norm(values)) for values in plain))
+    fine = math.hypot(*(float(torch.linalg.vector_norm(values, dtype=torch.float64)) for values in plain))
+    return abs(rough / fine - 1) if 0 < fine < math.inf else 0.0
 
 
 def _from_sketch(sketch: np.ndarray) -> Value:

@@ -1,7 +1,7 @@
 """Records sends and receives, and follows what was received as far as a model."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -57,6 +57,11 @@ class Transfers:
         """For an op outside a model."""
         if (sender := self.sender_of(operands)) is not None:
             self.senders.update(dict.fromkeys(map(compat.storage_key, outputs), sender))
+
+    def forget(self, weights: Iterable[torch.Tensor]) -> None:
+        """A script may send its weights around, and those are no activations."""
+        for weight in weights if self.senders else ():
+            self.senders.pop(compat.storage_key(weight), None)
 
     def note_activation(self, tensors: list[torch.Tensor]) -> bool:
         """For tensors that a model is given or uses. Says whether another rank sent one, and awaits its gradient."""

@@ -43,7 +43,7 @@ class Usages:
         self._session = session
         self._models = models
         self._weights: dict[tuple[int, int], tuple[str, tuple[int, ...]]] = {}  # by address and offset, until used
-        self._known: set[str] = set()
+        self._used: set[str] = set()
         self._features: dict[int, Features] = {}
         self._inputs: dict[int, tuple[Any, tuple[int, ...]]] = {}  # by address: lengths joined, or none if picked
         self._stated: set[Usage] = set()
@@ -51,16 +51,23 @@ class Usages:
     @property
     def following(self) -> bool:
         session = self._session
-        return session.step == session.first_observed_step and not session.num_backwards and bool(self._known)
+        return (
+            session.step == session.first_observed_step
+            and not session.num_backwards
+            and bool(self._weights or self._used)
+        )
 
     def model_entered(self, state: State) -> None:
         session = self._session
-        if state.moment != "train" or state.step != session.first_observed_step or session.plan.mode == "rerun":
+        if state.moment != "train" or state.step != session.first_observed_step:
             return
         for name, tensor, _ in self._models.tensors(state.model):
-            if tensor.dim() > 1 and _is_plain(tensor) and name not in self._known:
-                self._known.add(name)
-                self._weights[compat.address(tensor), tensor.storage_offset()] = name, tensor.stride()
+            self.follow_weight(name, tensor)
+
+    def follow_weight(self, name: str, weight: torch.Tensor) -> None:
+        session, values = self._session, compat.local(weight)
+        if session.step == session.first_observed_step and name not in self._used and _is_plain(values):
+            self._weights[compat.address(values), values.storage_offset()] = name, values.stride()
 
     def gathered(self, tensors: list[torch.Tensor]) -> None:
         for tensor in tensors:
@@ -83,13 +90,14 @@ class Usages:
 
     def _product(self, name: str, values: torch.Tensor, weight: torch.Tensor, output: torch.Tensor) -> None:
         found = self._weights.pop((compat.address(weight), weight.storage_offset()), None)
-        if found is None or (name != "convolution" and len(found[1]) > 2):
+        if found is None or (name != "convolution" and len(found[1]) != 2):
             return
         own_name, strides = found
+        self._used.add(own_name)
         is_transposed = name == "convolution" or weight.stride(-1) != strides[-1]
         along = 1 if name == "convolution" else -1
         features = self._begin(own_name, 0 if is_transposed else 1, output, along)
-        self._state(features, "made")
+        self._state(features, "made", length=output.numel() // max(1, features.length))
         _, lengths = self._inputs.get(compat.address(values), (None, None))
         if lengths is not None and sum(lengths) in (0, values.shape[-1]):
             self._state(features, "joined" if lengths else "picked", shape=lengths)
