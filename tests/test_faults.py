@@ -266,6 +266,7 @@ def test_the_cause_is_named_and_located(check, name):
 
 def test_every_cause_has_a_script_here_or_a_recording_or_a_watched_run():
     in_files_of_their_own = {"collective-race", "update-differs", "state-differs", "resume-differs"}
+    in_files_of_their_own |= {"data-not-shared", "split-output-differs"}
     elsewhere = {"transport-hang", "gradient-outlier", *in_files_of_their_own}
     assert set(rules()) - {name.partition("/")[0] for name in FAULTS} == elsewhere
 

@@ -13,12 +13,6 @@ FAULTS = {
     "gradient-not-synced/a layer outside every shard": dict(
         wrap=IMPORT + "fully_shard(net[0])\nmodel = net", backward="optimizer.zero_grad()\nloss.backward()  # here"
     ),
-    "gradient-not-synced/one number outside every shard": dict(
-        optimizer="scale = nn.Parameter(torch.ones(()))\n"
-        "optimizer = torch.optim.SGD([*net.parameters(), scale], lr=0.1, foreach=False)",
-        loss="loss = F.cross_entropy(scale * model(x), y)",
-        backward="optimizer.zero_grad()\nloss.backward()  # here",
-    ),
     "clip-before-sync/by the norm of the rank's own pieces": dict(
         reduce="""
             pieces = [p.grad.to_local() for p in net.parameters()]
@@ -43,3 +37,12 @@ def test_a_fault_in_the_short_last_piece_of_three_is_found(check):
     report = check(script(wrap=SHARDED, reduce="if rank == 2:\n    net[0].bias.grad.to_local()[-1] = 0"), n=3)
     assert (report.verdict, report.reason) == ("different", ""), report.script_output
     assert [finding.subjects for finding in report.errors] == [("0.bias",)]
+
+
+def test_one_number_outside_every_shard_is_not_taken_for_a_clip(check):
+    optimizer = "scale = nn.Parameter(torch.ones(()))\n"
+    optimizer += "optimizer = torch.optim.SGD([*net.parameters(), scale], lr=0.1, foreach=False)"
+    report = check(
+        script(wrap=SHARDED, optimizer=optimizer, loss="loss = F.cross_entropy(scale * model(x), y)"), steps=2
+    )
+    assert [(finding.cause, finding.subjects) for finding in report.findings] == [("gradient-not-synced", ("scale",))]

@@ -51,7 +51,9 @@ def two_ranks(layout, cause=None, **changes):
 def test_partial_gradients_and_a_split_loss_agree_with_one_device(check):
     report = check(script(**SEQUENCE_PARALLEL), steps=4)
     assert_sound(report, "updates")
-    assert report.layout == "layers cut into slices. The same data: ranks 0+1. The same weights: no two ranks"
+    assert (
+        report.layout == "layers cut into slices. Ranks with the same data: 0+1. With the same part of the model: none"
+    )
 
 
 def test_dropout_on_a_dtensor_is_not_blamed_for_the_cpus_generators(check):
@@ -286,3 +288,15 @@ def test_only_the_measured_rounding_of_a_large_norm_is_excused(check, limit, ver
     wrap = "from torch.distributed.fsdp import fully_shard\nmodel = fully_shard(net)"
     report = check(script(net=net, wrap=wrap, reduce=f"nn.utils.clip_grad_norm_(net.parameters(), {limit})"), steps=2)
     assert report.verdict == verdict, report.findings
+
+
+@pytest.mark.slow
+def test_a_pipeline_that_torch_has_traced_is_matched_with_its_one_stage(check):
+    traced = """
+        from torch.distributed import pipelining
+        cuts = {"3": pipelining.SplitPoint.BEGINNING} if world > 1 else {}
+        stage = pipelining.pipeline(net, mb_args=(X[:6],), split_spec=cuts).build_stage(rank, "cpu")
+        net, schedule = stage.submod, pipelining.ScheduleGPipe(stage, 4, F.cross_entropy)
+    """
+    text = two_ranks(pipelining, wrap=traced, backward="schedule.step(*[x][rank:], target=y)", after="")
+    assert_sound(check(text, steps=3), "gradients against one device")

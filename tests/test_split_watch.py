@@ -52,9 +52,7 @@ def test_shards_raise_no_alarm(layout, seed):
 )
 def test_a_copy_that_parts_is_found(layout, held, changes, name):
     report = watch(layout, step=lambda own: lines(own or "optimizer.step()", FLIP.format(held)), **changes)
-    # Partners do not reduce such a gradient, so it differs as soon as their weights do.
-    cause = "gradient-not-synced" if layout is plain_shards else "state-not-synced"
-    assert [finding.cause for finding in report.errors] == [cause]
+    assert [finding.cause for finding in report.errors] == ["state-not-synced"]
     assert any(name in subject for subject in report.errors[0].subjects)
 
 
@@ -70,6 +68,6 @@ def test_a_loss_that_gathers_is_no_split_model():
             def forward(self, out):
                 return (out @ torch.cat(all_gather(out)).T).logsumexp(1).mean()
     """
-    text = script(before=gathering, wrap="model = net", loss="loss = Loss()(model(x))")
+    text = script(start="", before=gathering, wrap="model = net", loss="loss = Loss()(model(x))")
     run_ranks(2, watched_rank, text, os.getcwd(), {})
     assert [finding.cause for finding in from_json(Path("report.json").read_text()).errors] == ["gradient-not-synced"]

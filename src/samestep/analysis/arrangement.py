@@ -21,7 +21,7 @@ def describe(ranks: Sequence[Process], split: Split) -> str:
         values = replicas.values_at(process, process.of(Update)[0].step, "updated")
         by_weights[frozenset((name, value.piece) for name, value in values.items() if value.piece)].append(rank)
     same_weights = _groups([tuple(group) for group in by_weights.values()])
-    return f"{', '.join(ways)}. The same data: {_groups(split.groups)}. The same weights: {same_weights}"
+    return f"{', '.join(ways)}. Ranks with the same data: {_groups(split.groups)}. With the same part of the model: {same_weights}"
 
 
 def _ways(ranks: Sequence[Process], split: Split) -> list[str]:
@@ -44,5 +44,5 @@ def _ways(ranks: Sequence[Process], split: Split) -> list[str]:
 def _groups(groups: list[Group]) -> str:
     shown = ["+".join(map(str, sorted(group))) for group in groups if len(group) > 1]
     if not shown:
-        return "no two ranks"
-    return f"ranks {', '.join(shown[:MAX_GROUPS_SHOWN])}{', ...' if len(shown) > MAX_GROUPS_SHOWN else ''}"
+        return "none"
+    return f"{', '.join(shown[:MAX_GROUPS_SHOWN])}{', ...' if len(shown) > MAX_GROUPS_SHOWN else ''}"

@@ -57,7 +57,8 @@ def other_parameters(evidence: Evidence) -> str:
             if shape != alone.get(name, value).whole_shape:
                 return (
                     f"{names.dotted(name)} has shape {list(shape)} on {evidence.world_size} ranks and "
-                    f"{list(value.whole_shape)} on one, and the ranks' do not add up to that"
+                    f"{list(value.whole_shape)} on one, and the shards do not add up to that. If it is padded to "
+                    "a multiple of the ranks, choose a size that needs the same padding on one"
                 )
             if not layout.covers(name):
                 return f"the ranks' pieces of {names.dotted(name)} do not add up to the whole of it"

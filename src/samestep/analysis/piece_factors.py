@@ -17,10 +17,7 @@ def find(found: Sequence[Update]) -> list[float]:
         return []
     factors = [_against_unclipped(update) for update in found]
     if not all(factors):
-        everywhere = [name for name in found[0].gradients if len(layout.copies(name)[0]) == len(found)]
-        if sum(found[0].gradients[name].sketch.size for name in everywhere) < MIN_VALUES:
-            return []
-        factors = [whole_norm(only(own_gradient(update), everywhere)) for update in found]
+        factors = _of_common_copies(found, layout)
     if not all(factors) or max(factors) <= min(factors) * (1 + TENSOR_FLOOR):
         return []
     return [] if ranks_disagree(layout, _divided(found, factors)) else [factor / max(factors) for factor in factors]
@@ -32,6 +29,14 @@ def undone(found: Sequence[Update], factors: list[float]) -> Sketches:
 
 def _divided(found: Sequence[Update], factors: list[float]) -> list[Sketches]:
     return [combine([(1 / factor, own_gradient(update))]) for update, factor in zip(found, factors)]
+
+
+def _of_common_copies(found: Sequence[Update], layout: Layout) -> list[float]:
+    """The norm, on each rank, of the gradients that all of them hold."""
+    everywhere = [name for name in found[0].gradients if len(layout.copies(name)[0]) == len(found)]
+    if sum(found[0].gradients[name].sketch.size for name in everywhere) < MIN_VALUES:
+        return [0.0]
+    return [whole_norm(only(own_gradient(update), everywhere)) for update in found]
 
 
 def _against_unclipped(update: Update) -> float:

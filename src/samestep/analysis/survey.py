@@ -23,13 +23,21 @@ def placement(ranks: list[Process], one: Process, store: Store) -> list[Places]:
         return []
     held, alone = [_of_trained_models(rank, step) for rank in ranks], _of_trained_models(one, step)
     tied = {alias: name for state in one.of(State, step) for alias, name in state.tied.items() if name in alone}
-    renaming = stage_names.find(split, held, alone, tied) if alone else None
-    if renaming is None:
-        return []
-    for rank, values, renamed in zip(ranks, held, renaming.by_rank):
-        if _trained(rank) & values.keys() - renamed.keys():
-            return []  # one device has no such weight
-    return _Survey(ranks, split, one, store, held, alone, renaming).places()
+    # A traced pipeline keeps all its stages on every rank.
+    for tensors in (held, list(map(_without_untrained, ranks, held))) if alone else ():
+        renaming = stage_names.find(split, tensors, alone, tied)
+        if renaming and all(map(_names_all_trained, ranks, tensors, renaming.by_rank)):
+            return _Survey(ranks, split, one, store, tensors, alone, renaming).places()
+    return []
+
+
+def _without_untrained(rank: Process, held: dict[str, Value]) -> dict[str, Value]:
+    trained = _trained(rank)
+    return {name: value for name, value in held.items() if name in trained or value.kind != "parameter"}
+
+
+def _names_all_trained(rank: Process, held: dict[str, Value], renamed: dict[str, str]) -> bool:
+    return _trained(rank) & held.keys() <= renamed.keys()
 
 
 def _have_equal_shapes(rank: Process, one: Process, step: int) -> bool:

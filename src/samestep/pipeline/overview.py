@@ -33,7 +33,11 @@ def _skips(rank: Process) -> list[str]:
     in_training = [skip for skip in rank.of(Skip) if skip.key in training]
     found = []
     if in_training:
-        found.append(f"{in_training[0].num_batches} batches in the middle of an epoch were skipped, to reach its end")
+        count = in_training[0].num_batches
+        what = (
+            "1 batch in the middle of an epoch was" if count == 1 else f"{count} batches in the middle of an epoch were"
+        )
+        found.append(f"{what} skipped, to reach its end")
     if len(in_training) < len(rank.of(Skip)):
         found.append("a long evaluation was cut short")
     return found

@@ -38,6 +38,7 @@ SHARED_GPUS = "peer-to-peer copies (ranks that share a GPU talk over sockets)"
 TORCH_GENERATOR = "torch"
 FIRST_SEED = "first seed"  # the Setting with the seed that a process had before the script chose any
 DEVICE = "device"  # the Setting that names the real GPUs, once the script has asked for one
+SPLIT = "split"  # the Setting that says how a watched job's model is split, if it is
 EMULATED = "GPUs were emulated on the CPU"
 
 

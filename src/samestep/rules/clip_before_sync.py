@@ -16,12 +16,24 @@ from samestep.rules.phrases import factor_text, gap_note, per_shard, proof, subj
 from samestep.rules.rule import GRADIENTS, Rule
 
 ONE_LENGTH = 0.9  # clipped gradients have one length, but sketches only estimate it
+# By variant: what the line does, what was tried, and the advice.
+WORDING = {
+    "": ("clips what one shard holds", "clipping after the reduction", "reduce the gradients first, then clip"),
+    "pieces": ("clips what one shard holds", "clipping all pieces alike", "all_reduce the squared norm first"),
+    "norm": (
+        "clips by that norm",
+        "clipping by one device's norm",
+        "count each value once: add up the squares of sharded gradients over the ranks, and those of a weight that "
+        "several ranks hold on one of them only",
+    ),
+}
 
 
 @dataclass(frozen=True)
 class LocalClip:
     message: str
     gap_without_it: float | None  # None if the gap does not close
+    by_one_norm: bool = False  # all ranks use the same
 
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
@@ -33,8 +45,10 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     in_pieces = Layout.of_gradients(gap.ranks).has_pieces
     edits = [edit for update in gap.ranks for edit in update.edits[-1 if in_pieces else 0 :]]
     notes = [gap_note(gap)]
+    variant = "norm" if clip.by_one_norm else "pieces" if in_pieces else ""
+    label, remedy, advice = WORDING[variant]
     if clip.gap_without_it is not None:
-        notes.append(proof("clipping after the reduction", gap.size, clip.gap_without_it))
+        notes.append(proof(remedy, gap.size, clip.gap_without_it))
     return Finding(
         RULE.cause,
         clip.message,
@@ -42,14 +56,14 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         ranks=evidence.all_ranks,
         subjects=subjects(gap.names),
         locations=at(
-            (gap.ranks[0].clip_site or next(iter(edits), None), "clips what one shard holds"),
+            (gap.ranks[0].clip_site or next(iter(edits), None), label),
             (None if in_pieces else reduction, "the gradients are combined only here"),
             (gap.ranks[0].site, "steps with the result"),
         ),
         notes=tuple(notes),
-        help="all_reduce the squared norm first" if in_pieces else "reduce the gradients first, then clip",
+        help=advice,
         confirmed=clip.gap_without_it is not None,
-        variant="pieces" if in_pieces else "",
+        variant=variant,
     )
 
 
@@ -88,8 +102,9 @@ def _by_another_norm(evidence: Evidence, gap: Gap) -> LocalClip | None:
         return None
     return LocalClip(
         f"the ranks clip by another norm than one device, which leaves a gradient {factor_text(factor.value)} times "
-        "as large. Each piece must count in the norm once, and so must each copy",
+        "as large",
         gap.size_after(factor.corrected),
+        by_one_norm=True,
     )
 
 

@@ -11,7 +11,7 @@ from samestep.analysis.gradients import Gap
 from samestep.analysis.layout import Layout
 from samestep.findings import Candidate, Finding, at
 from samestep.outcomes import Passed, Result, Skipped
-from samestep.recording.events import Backward, Collective, Update, WrapperCall
+from samestep.recording.events import SPLIT, Backward, Collective, Update, WrapperCall
 from samestep.rules.phrases import gap_note, proof, some, subjects
 from samestep.rules.rule import NO_STEP, Occasion, Rule
 
@@ -29,6 +29,7 @@ ADVICE = {
     "since the wrapper does not reduce that one",
     "split": "each rank uses {names} on its own slice of the work, so all_reduce the gradient before the step, "
     "over the ranks that split the model. The backward pass must also sum the gradient of a sliced layer's input",
+    "tied": "{names} is tied to a weight on another stage. all_reduce the two gradients between those stages",
     "unwrapped": "all_reduce each gradient before the step",
 }
 
@@ -45,7 +46,9 @@ def check(evidence: Evidence) -> Iterator[Result]:
 
 
 def _behind(evidence: Evidence, drift: replicas.Drift) -> Finding | None:
-    for step in (step for step in evidence.agreement.steps if step <= drift.step):
+    # Partners do not reduce what they compute alike, so their gradients part as soon as their weights have.
+    last_step = drift.step - 1 if evidence.setting(SPLIT) else drift.step
+    for step in (step for step in evidence.agreement.steps if step <= last_step):
         found = gradients.updates(evidence.recording, step)
         unsynced = replicas.unsynced(found)
         if unsynced and evidence.gaps and piece_factors.find(found):
@@ -113,7 +116,8 @@ def _variant(evidence: Evidence, update: Update, unsynced: list[str]) -> str:
     if any(event.in_forward for event in evidence.first.of(Backward, update.step)):
         return "in-forward"
     if any(len(group) > 1 for group in evidence.split.groups) and _differ_between_partners(evidence, update, unsynced):
-        return "split"
+        holders = Layout.of_gradients(gradients.updates(evidence.recording, update.step)).copies(unsynced[0])[0]
+        return "tied" if len(set(map(evidence.split.stage_of, holders))) > 1 else "split"
     if len(unsynced) < len(update.gradients):
         return "outside-wrapper"
     if calls and not calls[-1].syncs:

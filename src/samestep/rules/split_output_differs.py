@@ -32,7 +32,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
         ranks=evidence.all_ranks,
         subjects=subjects([op.module, *gap.names]),
         locations=at((op.site, f"{op.name} is the first op that differs"), (evidence.backward_site(gap.step), "")),
-        notes=(gap_note(gap), "all copies of the weights are equal, so only the comparison with one device shows it"),
+        notes=(gap_note(gap), "the ranks agree with each other, so only the comparison with one device shows it"),
         help=ADVICE[variant],
         variant=variant,
     )

@@ -45,6 +45,10 @@ def _open_gap(evidence: Evidence, gap: Gap) -> Finding:
         notes=(gap_note(gap),),
         help="look for anything near this line that depends on the rank, the world size or the rest of the shard",
     )
+    if evidence.split.has_stages:
+        finding = replace(
+            finding, help="check that each stage pairs every micro-batch with its own gradient and targets"
+        )
     found = evidence.divergence_at(gap.step)
     if found is None:
         return finding

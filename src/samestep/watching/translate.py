@@ -72,6 +72,7 @@ def _detail_events(details: StepDetails) -> Iterator[Event]:
     facts = summary.facts
     yield from _library(summary)
     yield from _states(details)
+    yield events.Setting(step, events.SPLIT, facts.split)
     yield events.Backward(step, summary.loss, facts.backward_site, op=1)
     if summary.last_loss is not None and not math.isfinite(summary.loss or 0):
         yield events.Backward(step, summary.last_loss, facts.backward_site)

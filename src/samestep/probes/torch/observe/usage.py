@@ -43,7 +43,7 @@ class Usages:
         self._session = session
         self._models = models
         self._weights: dict[tuple[int, int], tuple[str, tuple[int, ...]]] = {}  # by address and offset, until used
-        self._used: set[str] = set()
+        self._seen_at_work: set[str] = set()
         self._features: dict[int, Features] = {}
         self._inputs: dict[int, tuple[Any, tuple[int, ...]]] = {}  # by address: lengths joined, or none if picked
         self._stated: set[Usage] = set()
@@ -54,7 +54,7 @@ class Usages:
         return (
             session.step == session.first_observed_step
             and not session.num_backwards
-            and bool(self._weights or self._used)
+            and bool(self._weights or self._seen_at_work)
         )
 
     def model_entered(self, state: State) -> None:
@@ -66,7 +66,7 @@ class Usages:
 
     def follow_weight(self, name: str, weight: torch.Tensor) -> None:
         session, values = self._session, compat.local(weight)
-        if session.step == session.first_observed_step and name not in self._used and _is_plain(values):
+        if session.step == session.first_observed_step and name not in self._seen_at_work and _is_plain(values):
             self._weights[compat.address(values), values.storage_offset()] = name, values.stride()
 
     def gathered(self, tensors: list[torch.Tensor]) -> None:
@@ -93,7 +93,7 @@ class Usages:
         if found is None or (name != "convolution" and len(found[1]) != 2):
             return
         own_name, strides = found
-        self._used.add(own_name)
+        self._seen_at_work.add(own_name)
         is_transposed = name == "convolution" or weight.stride(-1) != strides[-1]
         along = 1 if name == "convolution" else -1
         features = self._begin(own_name, 0 if is_transposed else 1, output, along)
