@@ -158,3 +158,15 @@ def test_accelerate_takes_one_devices_step(check, options):
         backward="optimizer.zero_grad()\naccelerator.backward(loss)",
     )
     assert_sound(check(text, f"accelerate launch --num_processes 2 {options} train.py", steps=4), "updates")
+
+
+def test_gradients_that_arrive_in_different_orders_are_named_under_zero_2(check):
+    net = """
+        class Net(nn.ModuleList):
+            def forward(self, x):
+                return sum(self[index](x).tanh() * (1 + index) for index in (rank, 1 - rank))  # here
+
+        net = Net(nn.Linear(10, 4) for _ in range(2))
+    """
+    finding = assert_found(check(engine_script(net, zero_optimization={"stage": 2}), steps=2), "collective-mismatch")
+    assert "in different orders" in finding.message

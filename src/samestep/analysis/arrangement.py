@@ -21,7 +21,8 @@ def describe(ranks: Sequence[Process], split: Split) -> str:
         values = replicas.values_at(process, process.of(Update)[0].step, "updated")
         by_weights[frozenset((name, value.piece) for name, value in values.items() if value.piece)].append(rank)
     same_weights = _groups([tuple(group) for group in by_weights.values()])
-    return f"{', '.join(ways)}. Ranks with the same data: {_groups(split.groups)}. With the same part of the model: {same_weights}"
+    same_data = _groups(split.groups)
+    return f"{', '.join(ways)}. Ranks with the same data: {same_data}. With the same part of the model: {same_weights}"
 
 
 def _ways(ranks: Sequence[Process], split: Split) -> list[str]:

@@ -483,6 +483,7 @@ class Update(Event):
     group_sizes: tuple[int, ...] = ()
     # The weights of which the rank computed with a part only. FSDP and ZeRO gather theirs first, so they have none.
     slices: dict[str, Piece] = field(default_factory=dict)
+    arrivals: tuple[str, ...] = ()  # under ZeRO: the weights, in the order that backward passes gave their gradients
     norm_rounding: float = 0.0  # of the clipped gradient's norm in float32, as a share of it
 
 

@@ -2,13 +2,16 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import zip_longest
 
 from samestep.analysis import branches, collectives
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.gradients import Gap
 from samestep.findings import Candidate, Finding, at, unlabelled
 from samestep.outcomes import Passed, Result
-from samestep.recording.events import Collective
-from samestep.rules.phrases import per_shard, rank_list, subjects
+from samestep.recording import names
+from samestep.recording.events import Collective, ModuleCall
+from samestep.rules.phrases import gap_note, per_shard, rank_list, some, subjects
 from samestep.rules.rule import Occasion, Rule
 
 
@@ -44,6 +47,30 @@ def check(evidence: Evidence) -> Iterator[Result]:
             locations=at(*_branch(evidence, mismatch, blamed[0]), *calls, *in_backward),
             help="make every rank issue the same collectives in the same order, whatever its own data or rank",
         )
+
+
+def explain(evidence: Evidence, gap: Gap) -> Finding | None:
+    """ZeRO fills its buckets as the gradients arrive, so the all-reduce itself looks sound."""
+    first = gap.ranks[0].arrivals
+    for rank, update in enumerate(gap.ranks):
+        displaced = [
+            name for pair in zip_longest(first, update.arrivals) if pair[0] != pair[1] for name in pair if name
+        ]
+        if displaced and set(gap.names) <= set(displaced):
+            layers = set(map(names.module_of, displaced))
+            calls = [call.site for call in evidence.ranks[rank].of(ModuleCall) if call.module in layers]
+            return Finding(
+                RULE.cause,
+                f"{rank_list([0, rank])} compute the gradients of {some(gap.names)} in different orders",
+                step=gap.step,
+                ranks=(rank,),
+                subjects=subjects(gap.names),
+                locations=at(*unlabelled(calls), (evidence.backward_site(gap.step), "reduces them as they arrive")),
+                notes=("ZeRO then averages different tensors with each other, and nothing hangs", gap_note(gap)),
+                help="call the same layers in the same order on every rank, or use ZeRO stage 1",
+                variant="gradient-order",
+            )
+    return None
 
 
 def _message(present: dict[int, Collective], blamed: list[int]) -> str:
@@ -117,6 +144,7 @@ RULE: Rule = Rule(
     50,
     "collectives",
     check,
+    explain,
     occasions=Occasion.CHECK | Occasion.OTHER_MODEL | Occasion.PAUSE | Occasion.STANDSTILL,
     parts_the_ranks=True,
 )

@@ -34,6 +34,8 @@ class Gradients:
         self.on_gathering: Callable[[str, torch.Tensor], None] = lambda name, weight: None
         self.unclipped: Sketches = {}
         self.slices: dict[str, Piece] = {}
+        self.arrivals: list[str] = []
+        session.at_step_end.append(self.arrivals.clear)
         self.clip_site: Site | None = None
         self.clear_site: Site | None = None
         self.edits: dict[Site, None] = {}
@@ -117,6 +119,8 @@ class Gradients:
             if self._accumulating and self._num_backwards not in self._parts[name]:
                 with compat.unobserved():
                     self._note_earlier(name, parameter.grad)
+        if parameter is not None and compat.is_managed_by_zero(parameter):
+            self.arrivals.append(name)
         self.note_precision(gradient)
         parts = self._parts[name]
         index = self._num_backwards if len(parts) < MAX_PARTS else max(parts)

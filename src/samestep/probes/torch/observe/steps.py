@@ -177,6 +177,7 @@ class Steps(Listener):
             stored=() if session.replaying else self._store(held, values),
             group_sizes=engine.group_sizes(),
             slices=dict(gradients.slices),
+            arrivals=tuple(gradients.arrivals),
             norm_rounding=_norm_rounding(held.values()) if self._clips_pieces(values) else 0.0,
         )
         return replace(update, unclipped={}, clip_site=None, edits=()) if engine.clips_itself else update
