@@ -1,6 +1,5 @@
 """Any torch.optim.Optimizer, with its closures and GradScaler. A flat parameter of FSDP1 counts as its weights."""
 
-import gc
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,6 +10,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from samestep.engines.lifecycle import Lifecycle
 from samestep.engines.protocol import Engine, Naming, Slots, Unscaling
+from samestep.instances import instances_of
 from samestep.probes.patch import Original, Patch
 from samestep.probes.torch import compat, flat_parameters, placing
 from samestep.probes.torch.tensors import from_array, overwrite, own_part, tensors_in, to_array
@@ -52,7 +52,7 @@ def attach(lifecycle: Lifecycle) -> list[Patch]:
 
 def existing(naming: Naming) -> list[Engine]:
     """For a listener that may have been attached after the script made its optimizers."""
-    optimizers = [entry for entry in gc.get_objects() if issubclass(type(entry), Optimizer)]
+    optimizers = instances_of(Optimizer)
     return [TorchOptimizer(optimizer, naming) for optimizer in optimizers if "param_groups" in vars(optimizer)]
 
 

@@ -13,6 +13,7 @@ import torch
 from torch import nn
 
 from samestep.engines.protocol import Engine
+from samestep.instances import instances_of
 from samestep.probes.sites import Sites
 from samestep.probes.torch import compat, module_tree
 from samestep.probes.torch.batches import map_batch
@@ -24,7 +25,7 @@ Number = int | float
 
 
 def top_modules() -> list[nn.Module]:
-    modules = [entry for entry in gc.get_objects() if issubclass(type(entry), nn.Module) and compat.is_built(entry)]
+    modules = [entry for entry in instances_of(nn.Module) if compat.is_built(entry)]
     inner = {id(child) for module in modules for child in module.children()}
     return [module for module in modules if id(module) not in inner]
 

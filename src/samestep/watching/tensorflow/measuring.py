@@ -1,6 +1,5 @@
 """Turns the gauges and the mirrored variables into each replica's Measure."""
 
-import gc
 from collections.abc import Mapping
 from typing import Any
 from weakref import WeakValueDictionary
@@ -10,6 +9,7 @@ import tensorflow as tf
 import xxhash
 
 from samestep.engines.protocol import Engine, Tensor
+from samestep.instances import instances_of
 from samestep.probes.tensorflow import compat
 from samestep.probes.tensorflow.names import Namer
 from samestep.recording.store import raw_bytes
@@ -76,7 +76,7 @@ class Names:
         """A model may have been built before watching began."""
         self._searched = True
         batch_norms, metrics = compat.batch_norm_classes(), compat.metric_classes()
-        for item in gc.get_objects():
+        for item in instances_of(compat.MirroredVariable, *batch_norms, *metrics):
             if type(item) is compat.MirroredVariable:
                 self._of(item)
             elif issubclass(type(item), batch_norms):

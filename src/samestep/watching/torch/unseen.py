@@ -1,6 +1,5 @@
 """Keeps our work out of what the script compiles or captures."""
 
-import gc
 import threading
 from contextlib import suppress
 from types import CodeType, FunctionType
@@ -9,6 +8,7 @@ from typing import Any
 import torch
 import wrapt
 
+from samestep.instances import instances_of
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import PACKAGE
 from samestep.probes.torch import compat
@@ -71,7 +71,7 @@ def hide_from_compiler() -> None:
     """The compiler would take up each of our hooks that runs inside a compiled function, and break its graph there."""
 
     def hide(_: Any) -> None:
-        loaded = {entry.__code__ for entry in gc.get_objects() if type(entry) is FunctionType}
+        loaded = {entry.__code__ for entry in instances_of(FunctionType)}
         ours = [code for code in loaded if code.co_filename.startswith(PACKAGE) and TOWERS not in code.co_filename]
         for code in ours:
             compat.never_compile(code)
