@@ -278,7 +278,7 @@ def sends(choose):
 
             def forward(x):
                 if own:
-                    x = torch.empty(len(x), WIDTH)
+                    x = x.new_empty(len(x), WIDTH)
                     dist.recv(x, rank - 1)
                     x.requires_grad_()
                 out = net(x)
@@ -413,7 +413,7 @@ def context(choose):
 
                 def forward(self, x):
                     positions = {positions}
-                    x = self.embed(x[..., None]) + self.place(positions)
+                    x = self.embed(x[..., None]) + self.place(positions.to(x.device))
                     keys = Gather.apply(self.key(x))
                     return self.head(x + F.scaled_dot_product_attention(x, keys, keys))
 
@@ -463,6 +463,19 @@ def split_script(layout, seed=0, cause=None, **changes):
     for name, change in changes.items():
         parts[name] = change(dedent(parts.get(name, ""))) if callable(change) else change
     return SplitScript(script(**parts), num_ranks, cause)
+
+
+def split_script_for_gpus(layout, cause=None):
+    on_the_cpu = split_script(
+        layout,
+        seed=1,
+        cause=cause,
+        start='dist.init_process_group("nccl")\ntorch.cuda.set_device(int(os.environ["LOCAL_RANK"]))',
+        data=lambda data: "X, Y = X.cuda(), Y.cuda()\n" + data,
+        net=lambda net: net + "\nnet.cuda()",
+    )
+    text = on_the_cpu.text.replace('device_id="cpu"', "device_id=rank").replace('"cpu"', '"cuda"')
+    return SplitScript(text, on_the_cpu.num_ranks, cause)
 
 
 def split_mutant(layout, seed, faulty):

@@ -9,6 +9,7 @@ import gpu_scripts
 import pytest
 import torch
 from scripts import OWN_SEED, script
+from split_scripts import LAYOUTS, split_script_for_gpus, zero
 from test_examples import EXAMPLES
 from test_launchers import DATA_PARALLEL, LIGHTNING, SPAWNED, TRAINER
 from test_replay import LATE
@@ -16,6 +17,7 @@ from test_sound_scripts import CUDA, ON_CUDA, SOUND
 from test_watch import LOOPBACK
 
 import samestep
+from samestep.render.terminal import as_text
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 
@@ -52,6 +54,7 @@ def on_gpu(text, command="train.py", **options):
             pytest.skip(f"no {module}")
     Path("train.py").write_text(text)
     report = samestep.check(command, **{"device": "cuda", "steps": 4, "timeout": 150, **options})
+    print(as_text(report))  # shown if the test fails, since the reader of a bug report cannot run it again
     assert report.verdict != "inconclusive", report.reason + report.script_output
     assert "cuda" in report.machines[0]["device"]
     return [finding.cause for finding in report.errors]
@@ -67,6 +70,13 @@ def test_scripts(name):
 def test_what_differs_from_the_cpu(name):
     text, command, cause = gpu_scripts.CASES[name]
     assert on_gpu(text, command) == ([cause] if cause else [])
+
+
+@pytest.mark.parametrize("faulty", [False, True], ids=["correct", "faulty"])
+@pytest.mark.parametrize("layout", [layout for layout in LAYOUTS if layout is not zero])
+def test_split_models(layout, faulty):
+    split = split_script_for_gpus(layout, LAYOUTS[layout][0] if faulty else None)
+    assert on_gpu(split.text, n=split.num_ranks) == ([split.cause] if faulty else [])
 
 
 def test_more_ranks_than_gpus():
