@@ -89,6 +89,12 @@ def test_what_one_device_loses_too_is_a_warning(check, kind):
     assert finding.variant == kind
 
 
+def test_a_tensor_that_is_ignored_need_not_come_back(check):
+    meter = DROPOUT + "\nnet.register_buffer('num_steps', torch.zeros(1), persistent=False)"
+    text = resumable(parts={"net": meter, "reduce": "net.num_steps += 1"})
+    assert_sound(check(text, resume=RESUME, ignore="num_steps", steps=3), "a restart")
+
+
 def test_a_loss_that_one_device_shares_hides_no_other(check):
     text = resumable(generators="pass", optimizer=f"if rank == 0: {LOADS['optimizer']}")
     assert assert_found(check(text, resume=RESUME), "resume-differs").variant == "optimizer"

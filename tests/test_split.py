@@ -173,6 +173,25 @@ def test_a_degree_is_set_to_one_wherever_the_script_gets_it_from(check, where, m
     assert sum("went from 2 to 1" in entry for entry in report.altered) == 1, report.altered
 
 
+def test_a_number_that_only_looks_like_a_degree_raises_no_alarm(check):
+    loss = "loss = (model(x)[:, 0] - y).abs().pow(mp).mean()"
+    report = check(two_ranks(plain_shards, start='mp = 2\ndist.init_process_group("gloo")', loss=loss), steps=2)
+    assert (report.verdict, report.errors) == ("inconclusive", ())
+    assert "samestep rewrote mp" in report.reason
+
+
+def test_ignoring_the_parts_of_a_model_does_not_cut_the_check_short(check):
+    report = check(two_ranks(plain_shards), steps=5, ignore=["*.up", "*.down"])
+    assert_sound(report, "gradients against one device")
+    assert report.steps_compared >= 5
+
+
+def test_a_stage_that_skips_an_update_is_found(check):
+    split = split_script(sends, seed=1, step="if not (own and epoch == 1):\n    optimizer.step()  # here")
+    report = check(split.text, n=split.num_ranks, steps=6)
+    assert [(finding.cause, finding.step) for finding in report.errors] == [("step-skipped", 5)], report.reason
+
+
 def test_a_degree_with_another_name_needs_single(check):
     text = re.sub(r"\btp\b", "ways", with_degree("int(sys.argv[1])", name="WAYS"))
     report = check(text, "train.py 2", steps=2)

@@ -73,6 +73,14 @@ class Agreement:
         ends = (self.mismatch, self.skip, self._first_drift(harmless=self._never_read_apart), self.corruption)
         return min((end.step for end in ends if end), default=math.inf)
 
+    @property
+    def comparable_until(self) -> float:
+        return min(self.finite_until, self.sound_until)
+
+    @property
+    def last_comparable_step(self) -> int:
+        return int(min(self.steps[-1], self.comparable_until))
+
     @cached_property
     def _drifts(self) -> list[Drift]:
         # A run that ends before any backward pass may not have got to the wrapper that evens its copies out.

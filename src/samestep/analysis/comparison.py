@@ -11,7 +11,7 @@ from samestep.recording.events import Guess, Update
 from samestep.recording.plan import Changes
 from samestep.recording.reader import Process, Recording
 
-REWRITES = ("batch-size", "world-size")
+REWRITES = ("batch-size", "world-size", "degree")
 JOINS = ("input", "draw")
 
 

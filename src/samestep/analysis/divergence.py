@@ -45,9 +45,13 @@ class Pair:
     @property
     def is_statistic(self) -> bool:
         """Whether the op reduces a shard's rows to a figure that one device does not get."""
+        return self.reduces_rows and self.relation != "same"
+
+    @property
+    def reduces_rows(self) -> bool:
         shapes = [operand.shape for operand in self.reference.operands]
         reduces = any([operand.shape for operand in shard.operands] != shapes for shard in self.shards)
-        return reduces and not self.reference.backward and not self.per_sample and self.relation != "same"
+        return reduces and not self.reference.backward and not self.per_sample
 
 
 def _near(one: float, other: float, scale: float) -> bool:
@@ -237,7 +241,8 @@ def _broken_path(pairs: dict[int, Pair], losses: list[int]) -> tuple[list[Pair],
 
 
 def _stored_statistics(path: list[Pair]) -> dict[str, str]:
-    return {pair.instance: pair.reference.stored for pair in path if pair.is_statistic and pair.reference.stored}
+    """All reductions, since counts that happen to be equal on all shards pass for `same`, and are not one device's."""
+    return {pair.instance: pair.reference.stored for pair in path if pair.reduces_rows and pair.reference.stored}
 
 
 def _adds_to_a_sum(pair: Pair, pairs: dict[int, Pair], reached: set[int]) -> bool:

@@ -21,7 +21,7 @@ def doubt(evidence: Evidence, gap: Gap) -> str:
     if evidence.unfinished:
         return "the check ended before its cause was found"
     if not evidence.controls.rewrites_hold:
-        names = ", ".join(guess.subject for guess in evidence.comparison.guesses(gap.step, REWRITES))
+        names = ", ".join(dict.fromkeys(guess.subject for guess in evidence.comparison.guesses(gap.step, REWRITES)))
         return f"samestep rewrote {names} for the 1-rank run, and cannot tell whether that is right"
     reasons = (_about_inputs, _about_draws_and_joins, _about_the_order, _about_arithmetic)
     return next(filter(None, (reason(evidence, gap) for reason in reasons)), "")

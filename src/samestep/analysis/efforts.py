@@ -2,10 +2,11 @@
 
 from collections import Counter, defaultdict
 from dataclasses import dataclass
+from itertools import permutations
 from typing import Literal
 
 from samestep.analysis.split import Split
-from samestep.recording.events import Backward, Collective, End, Fetch, Tally, Update
+from samestep.recording.events import Backward, Collective, End, Fetch, Tally, Transfer, Update
 from samestep.recording.reader import Process, Recording
 
 
@@ -22,7 +23,7 @@ class Effort:
 class Omission:
     step: int
     ranks: list[int]
-    what: Literal["update", "batch"]
+    what: Literal["update", "batch", "stage"]
 
 
 def first_skip(recording: Recording) -> Omission | None:
@@ -41,7 +42,22 @@ def first_skip(recording: Recording) -> Omission | None:
                 return Omission(step, [stage[index] for index in found], "update")
             if found := _dropped_a_batch(alike):
                 return Omission(step, [stage[index] for index in found], "batch")
+        if found := _stages_that_went_on(recording.ranks, split, step):
+            return Omission(step, found, "stage")
     return None
+
+
+def _stages_that_went_on(ranks: list[Process], split: Split, step: int) -> list[int]:
+    """Those that took and returned more micro-batches in a step than a neighbour that had ended it."""
+
+    def count(rank: int, peer: int, sends: bool) -> int:
+        return sum(entry.peer == peer and entry.sends == sends for entry in ranks[rank].of(Transfer, step))
+
+    def outran(rank: int, peer: int) -> bool:
+        is_ahead = all(count(rank, peer, sends) > count(peer, rank, not sends) for sends in (True, False))
+        return is_ahead and bool(ranks[peer].of(Update, step)) and len(ranks[rank].of(Backward, step)) > 1
+
+    return sorted({rank for chain in split.pipelines for rank, peer in permutations(chain, 2) if outran(rank, peer)})
 
 
 def _missed_an_update(efforts: list[Effort]) -> list[int]:

@@ -7,7 +7,7 @@ from functools import cache
 from typing import TypeVar
 
 from samestep.recording import names
-from samestep.recording.events import Event, Saved, State, Update
+from samestep.recording.events import Event, Progress, Saved, State, Update
 from samestep.recording.reader import Process, Recording
 
 T = TypeVar("T")
@@ -36,6 +36,8 @@ def without(recording: Recording, patterns: Collection[str]) -> Recording:
             return replace(event, values=kept(event.values))
         if isinstance(event, Saved):
             return replace(event, tensors=kept(event.tensors))
+        if isinstance(event, Progress):
+            return replace(event, tensors=kept(event.tensors), slots=kept(event.slots))
         if isinstance(event, Update):
             return replace(
                 event,

@@ -83,7 +83,7 @@ def in_comparison(evidence: Evidence, has_single: bool) -> str:
     if not evidence.compared or evidence.one is None:
         return "no step of the 1-rank run could be compared with the ranks'"
     agreement = evidence.agreement
-    end = min(agreement.sound_until, agreement.finite_until)
+    end = agreement.comparable_until
     if end <= agreement.steps[-1]:
         return f"the ranks part or turn non-finite at step {end:.0f}, so an allowed cause may hide another fault"
     if obstacle := _in_reference(evidence.one, len(agreement.steps), has_single) or evidence.controls.open_doubt:

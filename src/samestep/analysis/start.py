@@ -26,12 +26,7 @@ class Starts:
     """The weights whose first values differ, by what is known of why."""
 
     not_loaded: list[str]  # one device sets them, and the ranks keep what they were built with
-    random: list[str]
-    unclear: list[str]
-
-    @property
-    def are_equal(self) -> bool:
-        return not (self.not_loaded or self.random or self.unclear)
+    unclear: list[str]  # another random start does not account for them
 
 
 def compare(ranks: list[Process], one: Process) -> Starts | None:
@@ -42,7 +37,7 @@ def compare(ranks: list[Process], one: Process) -> Starts | None:
     layout = Layout(by_rank)
     on_ranks, origins_alone = layout.whole(), _origins(one)
     origins = {name: origin for rank in reversed(ranks) for name, origin in _origins(rank).items()}
-    found = Starts([], [], [])
+    found = Starts([], [])
     for name, alone in replicas.in_use(one, 1).items():
         theirs = layout.any_value(name)
         if alone.kind == "running-statistic" or theirs is None or theirs.whole_shape != alone.whole_shape:
@@ -53,8 +48,8 @@ def compare(ranks: list[Process], one: Process) -> Starts | None:
         pair = origins.get(name), origins_alone.get(name)
         if pair in NOT_LOADED and distance > OTHER_WEIGHTS * size:
             found.not_loaded.append(name)
-        else:
-            (found.random if RANDOM.issuperset(pair) else found.unclear).append(name)
+        elif not RANDOM.issuperset(pair):
+            found.unclear.append(name)
     return found
 
 

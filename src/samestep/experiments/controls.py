@@ -1,8 +1,10 @@
 """Runs that test the reference itself: its randomness, and its guesses."""
 
+from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from samestep.analysis import fit, gradients, samples, scales
+from samestep.analysis import fit, gradients, obstacles, samples, scales
 from samestep.analysis.comparison import JOINS, REWRITES
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
@@ -47,23 +49,24 @@ def _control_rewrites(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
     gap = (explanations.open_gaps or evidence.gaps)[0]
     untested = replace(evidence, controls=replace(evidence.controls, rewrites_hold=False))
     harmless: set[str] = set()
-    for number, (names, is_world_size) in enumerate(_rewrites_to_try(evidence, gap.step)):
+    for number, (names, changes, counts_ranks) in enumerate(_rewrites_to_try(evidence, gap.step)):
         if harmless.issuperset(names):
             continue
         if number > MAX_NAMES_TRIED:
             return untested, None
         title = f"replaying with {', '.join(names)} left alone"
         # It may become the first reference, so it walks from the first step as that one does.
-        run = lab.run(evidence, Trial(title, "reference", Changes(leave_alone=names), from_the_start(evidence)))
+        run = lab.run(evidence, Trial(title, "reference", changes, from_the_start(evidence)))
         if run.timed_out:
             return untested, None
         control = run.compared_in(evidence)
-        new = control.at_step(gap.step) if run.finished else None
+        is_the_same_model = run.finished and not obstacles.other_parameters(replace(control, reference=run.recording))
+        new = control.at_step(gap.step) if is_the_same_model else None
         if new is None:
-            continue  # one device cannot take the whole batch without this rewrite
+            continue  # one device cannot take the whole step without this rewrite
         if not gradients.differing(new.expected, gap.expected):
             harmless.update(names)
-        may_divide = is_world_size or scales.is_summed(control, gap.step)
+        may_divide = counts_ranks or scales.is_summed(control, gap.step)
         if _gap_remains(gap, new, may_divide):
             continue
         if may_divide:
@@ -72,12 +75,28 @@ def _control_rewrites(evidence: Evidence, lab: Lab) -> tuple[Evidence, None]:
     return evidence, None
 
 
-def _rewrites_to_try(evidence: Evidence, step: int) -> list[tuple[list[str], bool]]:
-    """All batch sizes at once, then each variable alone. With each, whether it was taken for the world size."""
-    sizes = [guess.subject for guess in evidence.comparison.guesses(step, ["batch-size"])]
-    counts = [guess.subject for guess in evidence.comparison.guesses(step, ["world-size"])]
-    together = [(sizes, False)] if len(sizes) > 1 else []
-    return [*together, *(([name], False) for name in sizes), *(([name], True) for name in counts)]
+class LeftAlone(NamedTuple):
+    names: list[str]
+    changes: Changes
+    counts_ranks: bool  # it was taken for the world size, or for a degree of parallelism
+
+
+def _rewrites_to_try(evidence: Evidence, step: int) -> Iterator[LeftAlone]:
+    """All batch sizes at once, then each variable alone."""
+
+    def guessed(kind: str) -> list[str]:
+        return list(dict.fromkeys(guess.subject for guess in evidence.comparison.guesses(step, [kind])))
+
+    sizes = guessed("batch-size")
+    if len(sizes) > 1:
+        yield LeftAlone(sizes, Changes(leave_alone=sizes), counts_ranks=False)
+    for name in sizes:
+        yield LeftAlone([name], Changes(leave_alone=[name]), counts_ranks=False)
+    for name in guessed("world-size"):
+        yield LeftAlone([name], Changes(leave_alone=[name]), counts_ranks=True)
+    for name in guessed("degree"):
+        no_degrees = [*evidence.comparison.baseline_changes.no_degrees, name]
+        yield LeftAlone([name], Changes(no_degrees=no_degrees), counts_ranks=True)
 
 
 def _gap_remains(gap: Gap, new: Gap, may_divide: bool) -> bool:

@@ -36,6 +36,7 @@ class Stage(IntEnum):
     TRACE = auto()
     REPLACE_OUTPUTS = auto()
     ROUNDING_AFTER_TRACE = auto()
+    LOOK_PAST_THE_TRACE = auto()
     RECOMPUTE = auto()
     ROW_ORDER = auto()
     REACH = auto()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from samestep.analysis import collectives
+from samestep.launch.run import STALLED, Run
 from samestep.recording.events import EMULATED, NO_SUCH_GPU, End, Failure
 from samestep.recording.reader import Recording
 
@@ -19,18 +20,7 @@ TRANSPORT_SECONDS = 60  # for a collective that all ranks are in to count as sta
 LOG_TAIL_LINES = 30
 LOG_TAIL_BYTES = 16_384
 COMMAND = "command"  # the name of the user's launcher among the exit statuses. The others are ranks' numbers
-STALLED = "the ranks stopped communicating"
 COLLECTIVE_FAILED = "a collective failed"
-
-
-@dataclass(frozen=True)
-class Run:
-    recording: Recording
-    problem: str = ""  # why the run did not end as planned
-    output: str = ""  # the script's traceback, or the end of its log
-    timed_out: bool = False
-    seconds: float = 0.0
-    crashed: bool = False  # a process died of an error or a signal, which may be our doing
 
 
 @dataclass(frozen=True)

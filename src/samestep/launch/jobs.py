@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Protocol
 
 from samestep.launch.command import Command
-from samestep.launch.supervisor import Run
+from samestep.launch.run import Run
 from samestep.recording.plan import Plan
 from samestep.recording.reader import Recording
 

@@ -25,7 +25,8 @@ from samestep.launch.environment import BOOT
 from samestep.launch.jobs import Job
 from samestep.launch.processes import end_descendants
 from samestep.launch.progress import RunProgress
-from samestep.launch.supervisor import Run, supervise
+from samestep.launch.run import Run
+from samestep.launch.supervisor import supervise
 from samestep.recording import files, reader
 from samestep.recording.mirror import Mirror
 from samestep.recording.plan import RELEASE_FILE, Changes, Plan, exit_statuses

@@ -11,13 +11,12 @@ from pathlib import Path
 from samestep.analysis import collectives
 from samestep.analysis.split import Split
 from samestep.launch import unobserved
-from samestep.launch.ending import STALLED, Poll, Run, ending, log_tail
+from samestep.launch.ending import Poll, ending, log_tail
 from samestep.launch.processes import Idleness, is_alive
+from samestep.launch.run import Run
 from samestep.recording.events import ThreadFailure, Update
 from samestep.recording.plan import exit_statuses
 from samestep.recording.reader import Follower, Recording
-
-__all__ = ["STALLED", "Run", "log_tail", "supervise"]
 
 POLL_SECONDS = 0.04
 PROGRESS_SECONDS = 1  # with no news, progress is still reported this often

@@ -13,8 +13,8 @@ from samestep.analysis.evidence import Evidence
 from samestep.analysis.user_code import UserCode
 from samestep.errors import UsageError
 from samestep.findings import Report
+from samestep.launch.run import STALLED, Run
 from samestep.launch.runner import Runner
-from samestep.launch.supervisor import STALLED, Run
 from samestep.pipeline import crashes, edits, kept
 from samestep.pipeline.crashes import Trouble
 from samestep.pipeline.gpu_failures import FailedOnGpus
@@ -148,14 +148,12 @@ class Check:
         return self._compare(evidence, trouble)
 
     def _compare(self, recorded: Evidence, trouble: Trouble) -> Report:
-        agreement = recorded.agreement
-        last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
-        runs = self._runs
-        is_survey = not runs.plan.placement and recorded.split.needs_placing
-        search = Search(runs, recorded.recording, agreement.steps[0] if is_survey else last_step, self._code)
+        agreement, runs = recorded.agreement, self._runs
+        last_step = agreement.steps[0] if runs.is_a_survey(recorded.recording) else agreement.last_comparable_step
+        search = Search(runs, recorded.recording, last_step, self._code)
         reference = search.first_that_runs(runs.reference_changes)
         baseline = reference.run.recording
-        if baseline.ranks and runs.place(recorded.recording, baseline.ranks[0]):
+        if baseline.ranks and runs.place(recorded.recording, baseline):
             runs.reference_changes = reference.changes.of_degrees
             return self._record()
         comparison = replace(recorded.comparison, baseline=baseline, baseline_changes=reference.changes)
@@ -191,7 +189,7 @@ class Check:
         gap = explained.open_gaps[0]
         if doubt := doubts.doubt(evidence, gap):
             return f"step {gap.step} differs, but {doubt}{obstacles.try_single(bool(self._options.single))}"
-        causes = ", ".join(finding.cause for finding in explained.findings)
+        causes = ", ".join(finding.cause for finding in self._judge(evidence).findings if finding.allowed)
         return f"{causes} is allowed, but its effect could not be removed, so it may hide another fault"
 
     def _unproved(self, evidence: Evidence, trouble: Trouble, why: str) -> Report:

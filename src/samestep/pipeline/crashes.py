@@ -4,9 +4,9 @@ import errno
 import re
 from dataclasses import dataclass
 
-from samestep.launch.supervisor import Run
+from samestep.launch.run import Run
 from samestep.pipeline import gpu_failures
-from samestep.pipeline.runs import Runs, last_line
+from samestep.pipeline.runs import Runs
 from samestep.recording.events import EMULATED, Skip
 from samestep.recording.reader import Recording
 
@@ -35,8 +35,8 @@ def attribute(run: Run, runs: Runs, source: Recording | None = None) -> Trouble:
     if how := gpu_failures.of_the_devices(run):
         return Trouble(f"{how}, which says nothing about the script. Use --device cpu or auto", run.output, ours=True)
     trouble = _attribute(run, runs, source)
-    if trouble.ours and not NO_ROOM.search(last_line(run)):
-        runs.give_up_gpus(run, f"samestep failed on the GPUs, with {last_line(run)[:QUOTED_LENGTH]!r}")
+    if trouble.ours and not NO_ROOM.search(run.last_line):
+        runs.give_up_gpus(run, f"samestep failed on the GPUs, with {run.last_line[:QUOTED_LENGTH]!r}")
     return trouble
 
 
@@ -49,7 +49,7 @@ def _attribute(run: Run, runs: Runs, source: Recording | None) -> Trouble:
         return Trouble(_ours(run, control, step, one_rank), run.output, ours=True)
     # What it printed with no observer is the script's own.
     output = control.output
-    problem = run.problem if last_line(control) == last_line(run) else control.problem
+    problem = run.problem if control.last_line == run.last_line else control.problem
     if not one_rank and _placing_is_at_fault(control, runs, step, seconds):
         return Trouble(
             f"the run failed where samestep puts tensors on GPUs, and not without that. {REPORT}", output, True
@@ -70,7 +70,7 @@ def _placing_is_at_fault(control: Run, runs: Runs, step: int, seconds: float) ->
 
 
 def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
-    if NO_ROOM.search(last_line(run)):
+    if NO_ROOM.search(run.last_line):
         return (
             f"the run failed before step {step}, since there was no room for samestep's recording. "
             "Lower --steps, or set TMPDIR to a larger disk"
@@ -86,8 +86,8 @@ def _ours(run: Run, control: Run, step: int, one_rank: bool) -> str:
 
 
 def _with_virtual_gpus(control: Run, plain: Run, problem: str) -> Trouble:
-    error = last_line(control)
-    if plain.crashed and last_line(plain) == error:
+    error = control.last_line
+    if plain.crashed and plain.last_line == error:
         return Trouble(f"{problem}, and does so with samestep's observers and virtual GPUs off", control.output)
     if NEEDS_A_GPU.search(control.output[-ERROR_LENGTH:]):
         return Trouble(_needs_a_gpu("the run failed on samestep's virtual GPUs"), control.output, ours=True)

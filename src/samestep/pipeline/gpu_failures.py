@@ -2,7 +2,7 @@
 
 import re
 
-from samestep.launch.supervisor import STALLED, Run
+from samestep.launch.run import STALLED, Run
 from samestep.recording.events import DEVICE, NO_SUCH_GPU, SHARED_GPUS, Setting
 
 OUT_OF_MEMORY = re.compile(r"(CUDA|HIP|Cuda)\b.{0,40}out of memory|OutOfMemoryError|_ALLOC_FAILED|OOM when allocating")

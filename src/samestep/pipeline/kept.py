@@ -9,8 +9,8 @@ from typing import Any
 from samestep.errors import UsageError
 from samestep.launch.command import Command
 from samestep.launch.jobs import Job
+from samestep.launch.run import Run
 from samestep.launch.runner import Runner
-from samestep.launch.supervisor import Run
 from samestep.pipeline.options import Options
 from samestep.recording import reader
 from samestep.recording.plan import Plan

@@ -94,7 +94,7 @@ class Laboratory:
         events = (event for rank in later.ranks for event in rank.events if type(event).__name__ in awaited)
         if ranks.problem or not any(event.step > passed for event in events) or not agreement.steps:
             return None
-        last_step = int(min(agreement.steps[-1], agreement.finite_until, agreement.sound_until))
+        last_step = agreement.last_comparable_step
         changes = replace(evidence.comparison.baseline_changes, gradient_factor=1.0)
         found = Search(self._runs, ranks.recording, last_step, evidence.code).first_that_runs(changes)
         comparison = replace(later.comparison, baseline=found.run.recording, baseline_changes=found.changes)

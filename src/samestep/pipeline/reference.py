@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from samestep.analysis import obstacles, replicas
 from samestep.analysis.split import Split
 from samestep.analysis.user_code import UserCode
-from samestep.launch.supervisor import Run
+from samestep.launch.run import Run
 from samestep.pipeline.runs import Runs
 from samestep.recording.events import Backward, Failure, Guess
 from samestep.recording.plan import Changes
@@ -27,7 +27,7 @@ class Reference:
 class Search:
     def __init__(self, runs: Runs, ranks: Recording, last_step: int, code: UserCode) -> None:
         self._runs = runs
-        self._ranks = ranks
+        self._ranks = runs.unfiltered(ranks)
         self._last_step = last_step
         self._code = code
 

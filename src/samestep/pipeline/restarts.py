@@ -9,8 +9,8 @@ from dataclasses import replace
 from samestep.analysis.restarts import Restart
 from samestep.launch.command import Command
 from samestep.launch.jobs import Job
-from samestep.launch.supervisor import Run
-from samestep.pipeline.runs import Runs, last_line
+from samestep.launch.run import Run
+from samestep.pipeline.runs import Runs
 from samestep.recording.events import Progress, Setting, Tally
 from samestep.recording.plan import Plan
 
@@ -88,15 +88,15 @@ def _before_the_save(run: Run, needed_files: tuple[str, ...]) -> str:
         step = max((tally.step for tally in run.recording.everywhere(Tally)), default=0)
         return f"the time ran out near step {step}, before {save}. Let the script save sooner, or raise --timeout"
     if run.problem:
-        return f"on the way to {save}, {run.problem}: {last_line(run)}"
+        return f"on the way to {save}, {run.problem}: {run.last_line}"
     return f"no optimizer step followed {save}. Let the script save before its last step"
 
 
 def _after_the_restart(unbroken: Run, resumed: Run) -> str:
     if not _all_trained(resumed):
-        how = f"{resumed.problem}: {last_line(resumed)}" if resumed.problem else "it ended without an optimizer step"
+        how = f"{resumed.problem}: {resumed.last_line}" if resumed.problem else "it ended without an optimizer step"
         return f"the resume command did not train ({how})"
     counts = len(resumed.recording.ranks), len(unbroken.recording.ranks)
     if counts[0] != counts[1]:
         return "the resume command ran {} rank(s), and the training command {}".format(*counts)
-    return f"after the restart, {resumed.problem}: {last_line(resumed)}" if resumed.problem else ""
+    return f"after the restart, {resumed.problem}: {resumed.last_line}" if resumed.problem else ""

@@ -7,15 +7,16 @@ from typing import Literal
 
 from samestep.analysis import collectives, efforts, ignoring, replicas, samples, survey
 from samestep.analysis.evidence import Evidence
+from samestep.analysis.split import Split
 from samestep.experiments.experiment import Side
 from samestep.launch.jobs import Job, Launcher
-from samestep.launch.supervisor import Run
+from samestep.launch.run import Run
 from samestep.pipeline import gpu_failures, schedulers
 from samestep.pipeline.options import Options
 from samestep.recording import placement
 from samestep.recording.events import AUTOCAST_OFF, FIRST_SEED, Draw, Setting, Skip, State
 from samestep.recording.plan import NO_FLASH_ATTN, Changes, Plan, Precision
-from samestep.recording.reader import Process, Recording
+from samestep.recording.reader import Recording
 from samestep.recording.store import STORE, Store
 
 FURTHER_SECONDS = 60  # beyond the recording's own time, to get to an evaluation or a save
@@ -37,6 +38,7 @@ class Runs:
         self._is_always_fixed = False  # the ranks stay one model only with their randomness fixed
         self._recording_seconds = 0.0
         self._plans: dict[str, Plan] = {}  # that each recording was made with, by its folder's name
+        self._unfiltered: dict[Path, Recording] = {}  # by folder
 
     def record(self, fixed_randomness: bool = False) -> Run:
         plan = replace(self.plan, fixed_randomness=fixed_randomness or self._is_always_fixed)
@@ -61,12 +63,22 @@ class Runs:
         self.recorded_in, self._recording_seconds = run.recording.folder, run.seconds
         return run
 
-    def lacks_a_placement(self, evidence: Evidence) -> bool:
-        split, saw_one_device = evidence.split, evidence.one is not None and bool(evidence.one.of(State))
-        return not self.plan.placement and (split.needs_placing if saw_one_device else split.may_need_placing)
+    def is_a_survey(self, ranks: Recording) -> bool:
+        """Whether the recording serves only to place the ranks' tensors."""
+        return not self.plan.placement and Split(self.unfiltered(ranks).ranks).needs_placing
 
-    def place(self, ranks: Recording, one: Process) -> bool:
+    def lacks_a_placement(self, evidence: Evidence) -> bool:
+        if evidence.one is not None and evidence.one.of(State):
+            return self.is_a_survey(evidence.recording)
+        return not self.plan.placement and Split(self.unfiltered(evidence.recording).ranks).may_need_placing
+
+    def unfiltered(self, recording: Recording) -> Recording:
+        """With the ignored tensors, which still show how the model is split."""
+        return self._unfiltered.get(recording.folder, recording)
+
+    def place(self, ranks: Recording, reference: Recording) -> bool:
         """Says whether the ranks are to be recorded again, now that it is known where their tensors lie."""
+        ranks, one = self.unfiltered(ranks), self.unfiltered(reference).ranks[0]
         places = [] if self.plan.placement else survey.placement(ranks.ranks, one, Store(self.launcher.folder / STORE))
         if places:
             self.plan = replace(self.plan, placement=placement.as_text(places))
@@ -113,7 +125,7 @@ class Runs:
             run = self._record(plan, "recording in float32")
             if not run.crashed:
                 if in_half.crashed:
-                    self.altered.append(f"in its own float16 the script failed here, with {last_line(in_half)!r}")
+                    self.altered.append(f"in its own float16 the script failed here, with {in_half.last_line!r}")
                 return run, plan
         plan = replace(plan, precision="own")
         if finished:
@@ -168,8 +180,5 @@ class Runs:
     def _accept(self, run: Run) -> Run:
         if how := gpu_failures.of_the_devices(run):
             self.give_up_gpus(run, how)
+        self._unfiltered[run.recording.folder] = run.recording
         return replace(run, recording=ignoring.without(run.recording, self.options.ignore))
-
-
-def last_line(run: Run) -> str:
-    return run.output.strip().rpartition("\n")[2]

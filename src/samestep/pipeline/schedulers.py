@@ -1,6 +1,6 @@
 """Tells from a first run whether the script needs a scheduler's variables to train on several ranks."""
 
-from samestep.launch.supervisor import Run
+from samestep.launch.run import Run
 from samestep.pipeline.options import Options
 from samestep.recording.plan import Scheduler
 

@@ -1,7 +1,7 @@
 """Sets to 1, in the reference, the settings that say over how many ranks a model is split.
 
-They are proposed by their names, wherever the script gets them from. Each rewrite is a guess, and its control is that
-the ranks' pieces then cover the reference's tensors exactly.
+They are proposed by their names, wherever the script gets them from. Each rewrite is a guess: the ranks' pieces must
+then cover the reference's tensors exactly, and a difference must remain when a short name is left alone.
 """
 
 import argparse
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 SHORT = "tp|pp|cp|ep|sp|dp|mp|etp|fsdp|dp_shard|dp_replicate"
 LONG = "tensor|pipeline|pipe|context|expert|sequence|model|data"
+AMBIGUOUS = re.compile(rf"({SHORT})|(n(um)?_)?stages")
 DEGREE = re.compile(
     rf"({SHORT})|(n(um)?_)?(pipeline_|pp_)?stages"
     rf"|(.*_)?(({SHORT}|ulysses|ring)_?(world_)?(size|degree)"
@@ -33,8 +34,11 @@ MAX_DEPTH = 4  # settings lie no deeper in a file
 def is_degree(name: object, value: object, changes: Changes) -> bool:
     if not isinstance(name, str) or type(value) is not int or value < 2 or changes.degrees_dividing % value:
         return False
-    plain = name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()
-    return DEGREE.fullmatch(plain) is not None and plain not in changes.no_degrees
+    return DEGREE.fullmatch(_plain(name)) is not None and _plain(name) not in changes.no_degrees
+
+
+def _plain(name: str) -> str:
+    return name.rpartition(".")[2].lstrip("-+").replace("-", "_").lower()
 
 
 class Degrees:
@@ -114,5 +118,6 @@ def _degree_names(code: CodeType) -> list[str]:
 
 
 def state_rewrite(session: "Session", name: str, value: object) -> None:
-    session.guess("degree", name)
+    if AMBIGUOUS.fullmatch(_plain(name)):
+        session.guess("degree", _plain(name))
     session.note("altered", f"{name} went from {value} to 1 in the reference", even_muted=True)

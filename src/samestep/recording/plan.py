@@ -51,7 +51,9 @@ class Changes:
 
     # Tracing. An op is named by its key and its index among the ops with that key.
     trace_step: int | None = None
+    trace_until: int | None = None  # the steps up to this one are traced too
     replaced_outputs: dict[str, str] = field(default_factory=dict)  # op -> stored tensor that takes its output's place
+    replaced_by_step: dict[str, dict[str, str]] = field(default_factory=dict)  # the same, for each traced step
     replace_by_rank: bool = False  # each rank takes its own rows of those tensors
     suspect: str = ""  # the op whose operands are stored
 
@@ -62,6 +64,9 @@ class Changes:
     @property
     def of_degrees(self) -> "Changes":
         return Changes(degrees_dividing=self.degrees_dividing, no_degrees=self.no_degrees)
+
+    def traces(self, step: int) -> bool:
+        return self.trace_step is not None and self.trace_step <= step <= (self.trace_until or self.trace_step)
 
     def __or__(self, more: "Changes") -> "Changes":
         """These changes, with those that `more` makes on top."""

@@ -13,8 +13,8 @@ from samestep.analysis.user_code import UserCode
 from samestep.errors import UsageError
 from samestep.findings import Report, verdict
 from samestep.launch.command import parse
+from samestep.launch.run import Run
 from samestep.launch.runner import Runner
-from samestep.launch.supervisor import Run
 from samestep.pipeline import overview
 from samestep.pipeline.gpu_failures import FailedOnGpus
 from samestep.pipeline.options import DEFAULT_TIMEOUT, Options

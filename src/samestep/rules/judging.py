@@ -7,6 +7,7 @@ from samestep.advice.wording import for_the_user
 from samestep.analysis import doubts, fit
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
+from samestep.experiments import looking_past
 from samestep.experiments.experiment import Explanations
 from samestep.findings import Finding
 from samestep.outcomes import Outcome, Passed, Result, Skipped
@@ -68,7 +69,9 @@ def explanations(evidence: Evidence, allowed: Collection[str]) -> Explanations:
     """The search ends at the first cause that is not allowed."""
     found: dict[str, Finding] = {}
     open_gaps = []
-    for gap in evidence.gaps:
+    pending = list(evidence.gaps)
+    while pending:
+        gap = pending.pop(0)
         if _is_accounted_for(evidence, gap):
             continue
         finding = _explain(evidence, gap)
@@ -81,7 +84,11 @@ def explanations(evidence: Evidence, allowed: Collection[str]) -> Explanations:
         if not finding.confirmed:
             open_gaps.append(gap)
         elif evidence.divergence_at(gap.step):
-            break  # only one step is traced, and it stands for the rest
+            behind = looking_past.gaps_behind_the_trace(evidence)
+            if behind is None:
+                return Explanations(list(found.values()), [*open_gaps, gap])
+            pending = [later for later in behind if later.step >= gap.step]
+            evidence = replace(evidence, divergence=None)
     return Explanations(list(found.values()), open_gaps)
 
 

@@ -61,8 +61,7 @@ def _saved(first: Evidence) -> Result:
     ranks, one = evidence.comparison.source, evidence.comparison.one
     if not ranks.everywhere(Saved):
         return Skipped(TOPIC, reach.not_reached(first)) if reach.was_stopped(evidence) else Passed()
-    agreement = evidence.agreement
-    compared = saved.compare(ranks.ranks, one, min(agreement.sound_until, agreement.finite_until)) if one else None
+    compared = saved.compare(ranks.ranks, one, evidence.agreement.comparable_until) if one else None
     if compared is None or not compared.num_saves:
         return Skipped(TOPIC, "the 1-rank run did not save at the same step")
     doubts = {entry.key: _doubt(evidence, entry) for entry in compared.differences}

@@ -14,6 +14,7 @@ MAX_READS_SHOWN = 2
 # By what was skipped: what the rank did, and what follows from it.
 WORDING = {
     "update": ("skipped an update", "the others applied the averaged gradient, so the replicas differ from here on"),
+    "stage": ("skipped an update", "only a part of the model took this step, where one device takes all of it or none"),
     "batch": (
         "dropped a batch",
         "its next gradient is averaged with the others' current one, and it will run out of batches first",

@@ -6,7 +6,7 @@ from dataclasses import replace
 from samestep.analysis import doubts
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
-from samestep.experiments import controls, rounding, tracing
+from samestep.experiments import controls, looking_past, rounding, tracing
 from samestep.findings import Finding, at
 from samestep.rules.phrases import gap_note, percent, some, subjects
 from samestep.rules.rule import GRADIENTS, Rule
@@ -87,6 +87,7 @@ RULE: Rule = Rule(
         rounding.MEASURE_ROUNDING,
         tracing.TRACE_DIFFERENCE,
         rounding.MEASURE_ROUNDING_LATE,
+        looking_past.EVERY_STEP,
     ),
     follows_from_parting=True,
 )

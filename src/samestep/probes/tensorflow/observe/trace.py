@@ -62,7 +62,7 @@ class Tracer:
 
     @property
     def tracing(self) -> bool:
-        return self._recorder.session.step == self._recorder.session.changes.trace_step
+        return self._recorder.session.changes.traces(self._recorder.session.step)
 
     def producer(self, rank: int, identity: Hashable) -> int | None:
         op = self._producers.get((rank, identity))

@@ -14,7 +14,7 @@ from samestep.engines.protocol import Engine, Listener
 from samestep.probes.patch import Original, Patch
 from samestep.probes.save_point import SavePoint
 from samestep.probes.session import Session
-from samestep.probes.torch import compat
+from samestep.probes.torch import compat, module_tree
 from samestep.probes.torch.batches import batch_tensors
 from samestep.probes.torch.observe import noise, saves
 from samestep.probes.torch.observe.models import Models
@@ -131,7 +131,9 @@ class Restart(Listener):
     def _progress(self, engine: Engine) -> Progress:
         self._trained.update(map(self._models.holder_of, engine.weights()))
         is_first = self._session.step == self._first_step
-        models = {self._models.entry(module).model for module in self._models.live()} if is_first else set()
+        live = self._models.live() if is_first else []
+        unwrapped = [module for module in live if not module_tree.has_class(module, module_tree.WRAPPERS)]
+        models = {self._models.entry(module).model for module in unwrapped}
         tensors = {}
         for model in sorted(models | self._trained):
             for name, tensor, kind in self._models.tensors(model):

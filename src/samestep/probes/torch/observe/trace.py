@@ -39,7 +39,7 @@ class Tracer:
 
     @property
     def tracing(self) -> bool:
-        return self._session.step == self._session.changes.trace_step
+        return self._session.changes.traces(self._session.step)
 
     def producer(self, tensor: torch.Tensor) -> int | None:
         return self._producers.get(compat.storage_key(tensor))
@@ -97,8 +97,9 @@ class Tracer:
         outputs = _outputs(op, args, result)
         if not outputs:
             return result
-        if instance in session.changes.replaced_outputs:
-            self._replace_output(outputs[0], session.changes.replaced_outputs[instance])
+        replaced = session.changes.replaced_by_step.get(str(session.step), session.changes.replaced_outputs)
+        if instance in replaced:
+            self._replace_output(outputs[0], replaced[instance])
         self._emit(
             name,
             origin,
