@@ -12,7 +12,7 @@ if TYPE_CHECKING:
     from samestep.towers.trainer import StepResult, Towers
     from samestep.watching.start import watch
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = ["Finding", "Report", "StepResult", "Towers", "UsageError", "check", "compare", "judge", "replay", "watch"]
 
 # Loaded on first use: every process of a checked run imports this package.

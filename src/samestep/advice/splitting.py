@@ -29,12 +29,15 @@ BY_LIBRARY: dict[str, Table] = {
     "fsdp1": {
         "clip-before-sync": "call the wrapper's own method, model.clip_grad_norm_(max_norm), on every rank",
         ("gradient-not-synced", "outside-wrapper"): (
-            "FSDP reduces only what it flattens. Take these out of ignored_modules and ignored_states, "
-            "or all_reduce their gradients before the step"
+            "FSDP reduces only what it flattens. Put these inside the wrapped module, with no ignored_modules or "
+            "ignored_states that names them, or all_reduce their gradients before the step"
         ),
     },
     "deepspeed": {
         "clip-before-sync": 'set "gradient_clipping" in the config: the engine clips by the norm of all partitions',
+        ("collective-mismatch", "gradient-order"): (
+            "ZeRO reduces gradients as they arrive. Call the layers in one order on every rank, or use stage 1"
+        ),
         "schedule-differs": _deepspeed_schedule,
         ("gradient-not-synced", "unwrapped"): "call engine.backward(loss), which reduces the gradients",
     },

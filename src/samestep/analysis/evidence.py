@@ -127,7 +127,7 @@ class Evidence:
 
     def backward_site(self, step: int) -> Site | None:
         """In a pipeline, that of the last stage, which has the loss."""
-        backward = self.ranks[self.split.pipelines[0][-1]].last(Backward, step)
+        backward = self.ranks[self.split.loss_rank].last(Backward, step)
         return backward.site if backward else None
 
     def update_site(self, step: int) -> Site | None:

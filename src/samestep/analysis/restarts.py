@@ -25,7 +25,7 @@ Kind = Literal["weights", "optimizer", "schedule", "samples", "generators", "buf
 
 
 @dataclass
-class Loss:
+class Lost:
     """One kind of state that the restart did not bring back."""
 
     kind: Kind
@@ -55,25 +55,25 @@ Turns = list[tuple[Progress, Progress]]  # one rank's steps: unbroken, and resum
 Sign = tuple[int, list[str], str]  # the turn, the subjects, and what was seen
 
 
-def losses(restart: Restart) -> dict[Kind, Loss]:
-    """What follows from another loss is left out."""
+def lost_state(restart: Restart) -> dict[Kind, Lost]:
+    """What follows from other lost state is left out."""
     pairs = list(zip(restart.unbroken.ranks, restart.resumed.ranks))
     by_rank = [list(zip(unbroken.of(Progress), resumed.of(Progress))) for unbroken, resumed in pairs]
-    found: dict[Kind, Loss] = {}
+    found: dict[Kind, Lost] = {}
 
     def look_for(kind: Kind, test: Callable[[int, Turns], Sign | None]) -> None:
         for rank, turns in enumerate(by_rank):
             if sign := test(rank, turns):
-                loss = found.setdefault(kind, Loss(kind, sign[0], detail=sign[2]))
-                loss.ranks.append(rank)
-                loss.subjects += sign[1]
+                lost = found.setdefault(kind, Lost(kind, sign[0], detail=sign[2]))
+                lost.ranks.append(rank)
+                lost.subjects += sign[1]
 
     look_for("weights", _weights)
     look_for("optimizer", _optimizer)
     look_for("schedule", _schedule)
     look_for("samples", _samples)
-    # Other weights or samples give another loss at once, and any other loss does from the next step on.
-    sound = min((loss.turn + (loss.kind in ("optimizer", "schedule")) for loss in found.values()), default=math.inf)
+    # Other weights or samples give another loss at once, and anything else that is lost does from the next step on.
+    sound = min((lost.turn + (lost.kind in ("optimizer", "schedule")) for lost in found.values()), default=math.inf)
     if sound:
         look_for("generators", lambda _, turns: _generators(turns[:1]))
     if sound and "generators" not in found:
@@ -88,7 +88,7 @@ def losses(restart: Restart) -> dict[Kind, Loss]:
 
 
 def could_hide(found: Collection[Kind], kind: Kind) -> bool:
-    """Whether these losses keep another kind from showing."""
+    """Whether these kinds keep another kind from showing."""
     if kind in ("generators", "buffers"):
         return not {"weights", "samples", "generators"}.isdisjoint(found)
     return kind in ("other", "saved") and bool(found)

@@ -10,7 +10,7 @@ def line_that_scales(evidence: Evidence, step: int, factor: float) -> Site | Non
     """The line at which the ranks scale the loss by this much, and one device does not."""
     comparison = evidence.comparison
     alone = _first_factors(comparison.one, step) if comparison.one else {}
-    with_the_loss = comparison.candidate.ranks[evidence.split.pipelines[0][-1]]
+    with_the_loss = comparison.candidate.ranks[evidence.split.loss_rank]
     for site, found in _first_factors(with_the_loss, step).items():
         # A division by a count of tokens differs by about as much, and is no mistake.
         if fit.is_factor(found, factor) and alone.get(site, 1) == 1:
@@ -20,7 +20,7 @@ def line_that_scales(evidence: Evidence, step: int, factor: float) -> Site | Non
 
 def line_that_a_pipeline_lacks(evidence: Evidence, step: int, factor: float) -> Site | None:
     """The line at which one device divides the loss by this much, and that the last stage never gets to."""
-    one, last_stage = evidence.comparison.one, evidence.ranks[evidence.split.pipelines[0][-1]]
+    one, last_stage = evidence.comparison.one, evidence.ranks[evidence.split.loss_rank]
     alone = _first_factors(one, step) if one and evidence.split.has_stages else {}
     missing = (site for site, found in alone.items() if fit.is_factor(found * factor, 1))
     return next((site for site in missing if site not in _first_factors(last_stage, step)), None)

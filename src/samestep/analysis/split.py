@@ -1,7 +1,7 @@
 """Which ranks work together on one shard of the data, since each computes only a part of the model's step."""
 
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Sequence
 from functools import cached_property
 
 from samestep.analysis import samples
@@ -49,8 +49,16 @@ class Split:
     def has_stages(self) -> bool:
         return len(self.pipelines) < len(self._ranks)
 
+    @property
+    def loss_rank(self) -> int:
+        """A rank that computes a loss. In a pipeline only the last stage does."""
+        return self.pipelines[0][-1]
+
+    def pipeline_of(self, rank: int) -> Group:
+        return next(chain for chain in self.pipelines if rank in chain)
+
     def stage_of(self, rank: int) -> int:
-        return next(chain.index(rank) for chain in self.pipelines if rank in chain)
+        return self.pipeline_of(rank).index(rank)
 
     def groups_in_forward(self, rank: int, kind: str = "") -> list[Group]:
         """Those that a rank's model communicates in, the busiest first."""
@@ -101,15 +109,15 @@ class Split:
         return frozenset(value.blob for value in weights if not value.piece)
 
     @cached_property
-    def _by_inputs(self) -> list[list[Group]]:
-        """The pipelines that are given the same inputs and do different work."""
+    def _by_inputs(self) -> list[Group]:
+        """The ranks of all pipelines that are given the same inputs and do different work."""
         if not self.has_slices_of_layers:
-            return [[chain] for chain in self.pipelines]
+            return self.pipelines
         num_before: Counter[Hashable] = Counter()
-        found: dict[Hashable, list[Group]] = defaultdict(list)
+        found: dict[Hashable, Group] = defaultdict(tuple)
         for chain in self.pipelines:
             data, work = self.inputs_of(chain[0]), self.work_of(chain[0])
-            found[data, num_before[data, work]].append(chain)
+            found[data, num_before[data, work]] += chain
             num_before[data, work] += 1
         return list(found.values())
 
@@ -130,15 +138,15 @@ class Split:
         return tuple(fetch.samples for fetch in fetches if fetch.key in training)
 
     @cached_property
-    def _by_samples(self) -> list[list[list[Group]]]:
-        """Those, put together where they load the same rows and each take a stretch: context parallelism."""
-        found: list[list[list[Group]]] = []
-        for chains in self._by_inputs:
-            shared = (entry for entry in found if self._share_sequences([*(c[0][0] for c in entry), chains[0][0]]))
-            if entry := next(shared, None):
-                entry.append(chains)
+    def _by_samples(self) -> list[list[Group]]:
+        """Those groups, put together where they load the same rows and each take a stretch: context parallelism."""
+        found: list[list[Group]] = []
+        for group in self._by_inputs:
+            shared = (groups for groups in found if self._share_sequences([first for first, *_ in [*groups, group]]))
+            if groups := next(shared, None):
+                groups.append(group)
             else:
-                found.append([chains])
+                found.append([group])
         return found
 
     def _share_sequences(self, ranks: list[int]) -> bool:
@@ -164,7 +172,7 @@ class Split:
     @cached_property
     def groups(self) -> list[Group]:
         """For each shard of the data, the ranks that work on it. The first of them reads it."""
-        return [tuple(_flat(_flat(entry))) for entry in self._by_samples]
+        return [tuple(rank for group in groups for rank in group) for groups in self._by_samples]
 
     @property
     def shares_work(self) -> bool:
@@ -192,12 +200,8 @@ class Split:
         """One process for each shard of the data. That of a pipeline also has the targets of its last stage."""
         found = []
         for first, *_ in self.groups:
-            chain = next(chain for chain in self.pipelines if chain[0] == first)
-            targets = [entry for rank in chain[1:] for entry in self._ranks[rank].of(Input) if not entry.to_model]
+            later_stages = self.pipeline_of(first)[1:]
+            targets = [entry for rank in later_stages for entry in self._ranks[rank].of(Input) if not entry.to_model]
             process = self._ranks[first]
             found.append(Process([*process.events, *targets], process.name) if targets else process)
         return found
-
-
-def _flat(nested: Iterable[Iterable]) -> list:
-    return [item for items in nested for item in items]

@@ -84,7 +84,8 @@ class _Numbering:
             for own, path in paths.items():
                 found = self._alone.get(path, [])
                 found = found if len(found) == 1 else [name for name in found if names.model_of(name) == model]
-                by_rank[rank].update(dict.fromkeys([own] if found else [], next(iter(found), "")))
+                if found:
+                    by_rank[rank][own] = found[0]
         return Renaming(by_rank, self._is_assumed)
 
     def _renumber(self, depth: int) -> None:
@@ -100,8 +101,9 @@ class _Numbering:
         self, holder: Holder, parent: Path, lists: dict[Holder, dict[Path, list[int]]], wanted: list[int]
     ) -> dict[int, int]:
         own = lists[holder][parent]
-        pipeline = next(chain for chain in self._split.pipelines if holder[0] in chain)
-        for group in [] if own == wanted else [pipeline, *self._split.groups_in_forward(holder[0])]:
+        if own == wanted:
+            return dict(zip(own, own))
+        for group in [self._split.pipeline_of(holder[0]), *self._split.groups_in_forward(holder[0])]:
             holders = [entry for entry in _in_turn(group, list(lists)) if parent in lists[entry]]
             numbers = [number for entry in holders for number in lists[entry][parent]]
             if sorted(numbers) == wanted:
@@ -122,9 +124,11 @@ def _in_turn(group: Group, holders: Sequence[Holder]) -> list[Holder]:
 def _in_order(split: Split, held: list[dict[str, Value]], alone: dict[str, Value], tied: dict[str, str]) -> Renaming:
     """For stages whose modules have other names: their parameters end to end are one device's."""
     by_rank: list[dict[str, str]] = [{} for _ in held]
+    if not split.has_stages:
+        return Renaming(by_rank, is_assumed=True)
     holders = [(rank, model) for rank, own in enumerate(held) for model in dict.fromkeys(map(names.model_of, own))]
     wanted = [*_weights(alone), *tied]
-    for chain in split.pipelines if split.has_stages else []:
+    for chain in split.pipelines:
         theirs = [
             (rank, name)
             for rank, model in _in_turn(chain, holders)

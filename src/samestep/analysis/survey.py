@@ -22,9 +22,11 @@ def placement(ranks: list[Process], one: Process, store: Store) -> list[Places]:
     if not split.has_stages and not split.groups_in_forward(0) and _have_equal_shapes(ranks[0], one, step):
         return []
     held, alone = [_of_trained_models(rank, step) for rank in ranks], _of_trained_models(one, step)
+    if not alone:
+        return []
     tied = {alias: name for state in one.of(State, step) for alias, name in state.tied.items() if name in alone}
     # A traced pipeline keeps all its stages on every rank.
-    for tensors in (held, list(map(_without_untrained, ranks, held))) if alone else ():
+    for tensors in (held, list(map(_without_untrained, ranks, held))):
         renaming = stage_names.find(split, tensors, alone, tied)
         if renaming and all(map(_names_all_trained, ranks, tensors, renaming.by_rank)):
             return _Survey(ranks, split, one, store, tensors, alone, renaming).places()

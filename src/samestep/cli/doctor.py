@@ -33,7 +33,11 @@ def configure(parser: argparse.ArgumentParser) -> None:
         metavar="SECONDS",
         help="a test that takes longer has hung (default: %(default)g)",
     )
-    parser.add_argument("--framework", choices=FRAMEWORKS, help="test through this one only (default: all installed)")
+    parser.add_argument(
+        "--framework",
+        choices=FRAMEWORKS,
+        help="test through this one only (default: all installed; under a launcher, torch)",
+    )
     output.add_report_options(parser)
 
 

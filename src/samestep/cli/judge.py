@@ -8,15 +8,15 @@ The check's own --allow and --ignore stay in force. Exit codes are those of chec
 import argparse
 
 from samestep import api
-from samestep.cli import check, output
+from samestep.cli import options, output
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("folder", help="the folder that the check's report names")
-    check.add_exceptions(parser)
+    options.add_exceptions(parser)
     output.add_report_options(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
-    report = api.judge(arguments.folder, allow=check.allowed(arguments), ignore=arguments.ignore)
+    report = api.judge(arguments.folder, allow=options.allowed(arguments), ignore=arguments.ignore)
     return output.deliver(report, arguments.json, arguments.html)

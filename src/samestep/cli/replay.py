@@ -7,8 +7,7 @@ Exit codes: 0 the fault does not repeat, 1 it does, 2 wrong usage or a damaged f
 
 import argparse
 
-from samestep.cli import output
-from samestep.pipeline.options import DEFAULT_TIMEOUT, DEVICES
+from samestep.cli import options, output
 from samestep.replaying.run import replay
 
 
@@ -17,14 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("folder", help="the folder that the report of `watch` names")
     add("--command", metavar="COMMAND", help="run this in place of the recorded command, as where paths differ")
     add("--trust", action="store_true", help="run a snapshot that you did not write on this machine")
-    add("--device", choices=DEVICES, default="auto", help="auto uses GPUs if there are any, and emulates them if not")
-    add(
-        "--timeout",
-        type=float,
-        default=DEFAULT_TIMEOUT,
-        metavar="SECONDS",
-        help="limit for each run of the command (default: %(default)g)",
-    )
+    options.add_device_and_timeout(parser)
     output.add_report_options(parser)
 
 

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from samestep.cli import output
 from samestep.cli.destinations import destination, require_ours
+from samestep.cli.options import users_command
 from samestep.errors import UsageError
 from samestep.launch.command import parse
 from samestep.render.terminal import headline
@@ -25,7 +26,12 @@ from samestep.watching.settings import DEFAULT_HANG_SECONDS, DEFAULT_LOG, DEFAUL
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--on-fault", choices=ON_FAULT, default="warn", help="go on after an error, or end the job (default: warn)")
-    add("--every", type=int, metavar="K", help="check every K steps (default: as often as 1%% of the time allows)")
+    add(
+        "--every",
+        type=int,
+        metavar="K",
+        help="after the first 20 steps, check one in K (default: as many as 1%% of the time allows)",
+    )
     add(
         "--log",
         type=destination,
@@ -68,7 +74,7 @@ def run(arguments: argparse.Namespace) -> int:
         arguments.hang_seconds,
         snapshot_gb=arguments.snapshot_gb,
     )
-    status, report = run_job(parse(arguments.command[arguments.command[:1] == ["--"] :]), settings)
+    status, report = run_job(parse(users_command(arguments)), settings)
     if report is None:
         return status
     print(f"samestep: {report.verdict}: {headline(report)}", file=sys.stderr)

@@ -66,8 +66,8 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
                 ranks=(rank,),
                 subjects=subjects(gap.names),
                 locations=at(*unlabelled(calls), (evidence.backward_site(gap.step), "reduces them as they arrive")),
-                notes=("ZeRO then averages different tensors with each other, and nothing hangs", gap_note(gap)),
-                help="call the same layers in the same order on every rank, or use ZeRO stage 1",
+                notes=("different tensors are then averaged with each other, and nothing hangs", gap_note(gap)),
+                help="call the same layers in the same order on every rank",
                 variant="gradient-order",
             )
     return None

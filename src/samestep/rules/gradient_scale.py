@@ -179,7 +179,7 @@ def _in_a_split_model(evidence: Evidence, gap: Gap, factor: float, finding: Find
     """Its factors have other sources than the average over shards of the data."""
     split = evidence.split
     if split.has_stages and len(gap.names) == len(gap.expected):
-        last_stage = evidence.ranks[split.pipelines[0][-1]]
+        last_stage = evidence.ranks[split.loss_rank]
         places = [
             *((entry.site, "makes the schedule") for entry in last_stage.of(Setting) if entry.name == "scale_grads"),
             *((op.site, "makes the pipeline's loss") for op in last_stage.of(Op, gap.step)[:1]),

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from samestep.analysis import restarts
 from samestep.analysis.evidence import Evidence
-from samestep.analysis.restarts import Kind, Loss, Restart
+from samestep.analysis.restarts import Kind, Lost, Restart
 from samestep.experiments import reach
 from samestep.experiments.experiment import Experiment, Lab, Stage, in_doubt
 from samestep.findings import Finding, Severity, at
@@ -50,7 +50,7 @@ def _perform(evidence: Evidence, lab: Lab) -> tuple[Evidence, Restarts | None]:
     on_ranks = lab.restart()
     if on_ranks.problem:
         return in_doubt(evidence, f"the restart could not be checked: {on_ranks.problem}"), Restarts(on_ranks)
-    if not restarts.losses(on_ranks):
+    if not restarts.lost_state(on_ranks):
         return evidence, Restarts(on_ranks)
     alone = lab.restart_on_one_rank(on_ranks)
     if alone.problem:
@@ -68,19 +68,19 @@ def check(evidence: Evidence) -> Iterator[Result]:
         yield Skipped(TOPIC, "give its command with --resume") if saves else Passed()
     elif found is None or found.on_ranks.problem:
         yield Skipped(TOPIC, "it could not be run" if evidence.compared else NO_REFERENCE)
-    elif lost := list(restarts.losses(found.on_ranks).values()):
+    elif lost := list(restarts.lost_state(found.on_ranks).values()):
         yield _judge(found, lost, evidence.world_size)
         yield Skipped("the rest of a restart", "what it loses first may hide more")
     else:
         yield Passed(TOPIC, f"{found.on_ranks.num_steps} steps from step {found.on_ranks.first_step}")
 
 
-def _judge(found: Restarts, lost: list[Loss], world_size: int) -> Finding:
+def _judge(found: Restarts, lost: list[Lost], world_size: int) -> Finding:
     """What one device loses too is no fault of the ranks."""
     if found.alone is None or found.alone.problem:
         own = [loss for loss in lost if len(loss.ranks) < world_size]
         return _finding(found.on_ranks, own or lost, "error" if own else "warning", "")
-    alone = restarts.losses(found.alone)
+    alone = restarts.lost_state(found.alone)
     own = [loss for loss in lost if _is_the_ranks_own(loss, alone, world_size)]
     if not own:
         too = " and ".join(LOST[kind] for kind in alone)
@@ -90,28 +90,28 @@ def _judge(found: Restarts, lost: list[Loss], world_size: int) -> Finding:
     return _finding(found.on_ranks, own, "error", note)
 
 
-def _is_the_ranks_own(loss: Loss, alone: Collection[Kind], world_size: int) -> bool:
-    spares_a_rank = len(loss.ranks) < world_size and loss.kind != "saved"  # one rank saves for all
-    return loss.kind not in alone and (spares_a_rank or not restarts.could_hide(alone, loss.kind))
+def _is_the_ranks_own(lost: Lost, alone: Collection[Kind], world_size: int) -> bool:
+    spares_a_rank = len(lost.ranks) < world_size and lost.kind != "saved"  # one rank saves for all
+    return lost.kind not in alone and (spares_a_rank or not restarts.could_hide(alone, lost.kind))
 
 
-def _finding(restart: Restart, lost: list[Loss], severity: Severity, on_one_device: str) -> Finding:
+def _finding(restart: Restart, lost: list[Lost], severity: Severity, on_one_device: str) -> Finding:
     first = lost[0]
-    what = ", and ".join(f"{LOST[loss.kind]} on {rank_list(loss.ranks)}" for loss in lost)
+    what = ", and ".join(f"{LOST[entry.kind]} on {rank_list(entry.ranks)}" for entry in lost)
     of_optimizer = _line(restart.resumed, "load-optimizer") if first.kind == "optimizer" else None
     return Finding(
         RULE.cause,
         f"a restart from the save after step {restart.first_step - 1} loses {what}",
         severity,
         step=restart.first_step + first.turn,
-        ranks=tuple(sorted({rank for loss in lost for rank in loss.ranks})),
-        subjects=subjects(name for loss in lost for name in loss.subjects),
+        ranks=tuple(sorted({rank for entry in lost for rank in entry.ranks})),
+        subjects=subjects(name for entry in lost for name in entry.subjects),
         locations=at(
             (of_optimizer, _who(restart.resumed, "load-optimizer", "loads the optimizer's state")),
             (_line(restart.resumed, "load"), _who(restart.resumed, "load", "reads the checkpoint")),
             (_line(restart.unbroken, "save"), _who(restart.unbroken, "save", "saves")),
         ),
-        notes=tuple(filter(None, [*(loss.detail for loss in lost), on_one_device])),
+        notes=tuple(filter(None, [*(entry.detail for entry in lost), on_one_device])),
         help=ADVICE[first.kind],
         variant=first.kind,
     )

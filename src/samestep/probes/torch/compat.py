@@ -46,6 +46,7 @@ LOADER_ITERATOR = "torch.utils.data.dataloader", "_BaseDataLoaderIter"
 JOIN_COUNT = "torch.distributed.algorithms.join", "Join._get_num_nonjoined_procs"
 
 AWAITED_TENSOR = "AsyncCollectiveTensor"  # what a functional collective returns
+GENERATOR = torch._C.Generator  # the class itself, whatever `torch.Generator` has been replaced with
 DATA_ATTRIBUTE = torch.Tensor.data  # a function mode sees `tensor.data = ...` as a method of this
 
 without_function_modes = torch._C.DisableTorchFunction

@@ -17,6 +17,7 @@ from samestep.probes.torch.alter.deepspeed import deepspeed
 from samestep.probes.torch.alter.devices import Devices, ExistingDevices, generator_class
 from samestep.probes.torch.alter.distributed import Distributed
 from samestep.probes.torch.alter.dtensor_attention import dtensor_attention
+from samestep.probes.torch.alter.dtensor_dropout import without_dropout
 from samestep.probes.torch.alter.first_seed import FirstSeed
 from samestep.probes.torch.alter.fixed_randomness import FixedRandomness
 from samestep.probes.torch.alter.flash_attention import flash_attention
@@ -185,19 +186,19 @@ def _observe(session: Session, devices: Devices) -> None:
     normalise_by_shard = replay.normalise_by_shard if replay else None
     calls = Calls(
         session,
-        models,
-        states,
-        lineage,
-        cuts,
-        path,
-        pacer,
-        transfers,
-        on_entering,
-        feed_input,
-        normalise_by_shard,
-        by_hand.before_writing,
-        evaluations,
-        score_controls.output,
+        models=models,
+        states=states,
+        lineage=lineage,
+        cuts=cuts,
+        path=path,
+        pacer=pacer,
+        transfers=transfers,
+        on_entering=on_entering,
+        feed=feed_input,
+        normalise_by_shard=normalise_by_shard,
+        before_assigning=by_hand.before_writing,
+        evaluations=evaluations,
+        after_scoring=score_controls.output,
     )
 
     for probe in (generators, models, gradients, backward_passes, collectives, races, loaders, calls, draws, by_hand):
@@ -210,18 +211,19 @@ def _observe(session: Session, devices: Devices) -> None:
     calls.__enter__()
     ops = Ops(
         session,
-        states,
-        gradients,
-        draws,
-        collectives,
-        lineage,
-        cuts,
-        tracer,
-        races,
-        origins,
-        by_hand,
-        transfers,
-        usages,
+        states=states,
+        gradients=gradients,
+        draws=draws,
+        collectives=collectives,
+        lineage=lineage,
+        cuts=cuts,
+        tracer=tracer,
+        races=races,
+        origins=origins,
+        hand_updates=by_hand,
+        transfers=transfers,
+        usages=usages,
+        on_distributed_tensors=partial(without_dropout, session),
     )
     compat.enter_for_good(ops)
 

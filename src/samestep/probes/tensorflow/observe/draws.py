@@ -2,19 +2,21 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.arrays import blob_of, to_array, to_tensor
 from samestep.probes.tensorflow.observe.variables import Variables
 from samestep.probes.tensorflow.places import Place, Places
 from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Draw, Match
+
+if TYPE_CHECKING:
+    from samestep.probes.tensorflow.alter.replay import Replay
 
 SEED_SIZE = 2  # integers drawn so few at a time are a seed or a choice; more of them pick samples
 
@@ -30,7 +32,7 @@ class Tap:
 
 
 class Draws:
-    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: Replay | None) -> None:
+    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: "Replay | None") -> None:
         self.taps: list[Tap] = []
         self._recorder = recorder
         self._session = recorder.session

@@ -1,17 +1,19 @@
 """Records the layers that normalise over one replica's rows."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import tensorflow as tf
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.observe.variables import Variables
 from samestep.probes.tensorflow.places import Places
 from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Normalise, Site
+
+if TYPE_CHECKING:
+    from samestep.probes.tensorflow.alter.replay import Replay
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,7 @@ class GraphNorm:
 
 
 class Norms:
-    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: Replay | None) -> None:
+    def __init__(self, recorder: Recorder, places: Places, variables: Variables, replay: "Replay | None") -> None:
         self.in_graphs: list[GraphNorm] = []
         self._recorder = recorder
         self._session = recorder.session

@@ -1,13 +1,12 @@
 """Records the steps of a script that runs eagerly: each `strategy.run` and tape."""
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.arrays import blob_of, is_plain, scale_gradients, to_array, to_feed, to_tensor
 from samestep.probes.tensorflow.observe.ops import DATA, GRADIENT, Ops
 from samestep.probes.tensorflow.observe.state import States
@@ -17,6 +16,9 @@ from samestep.probes.tensorflow.places import Places
 from samestep.probes.tensorflow.recorder import Recorder
 from samestep.recording.events import Input, Match
 from samestep.recording.store import rows_of_input
+
+if TYPE_CHECKING:
+    from samestep.probes.tensorflow.alter.replay import Replay
 
 BACKEND = "MirroredStrategy"
 SHARD, WHOLE = "shard", "whole"  # an argument of which each replica gets its own part, or all of it
@@ -31,7 +33,7 @@ class Replicas:
         states: States,
         ops: Ops,
         tracer: Tracer,
-        replay: Replay | None,
+        replay: "Replay | None",
     ) -> None:
         self._recorder = recorder
         self._session = recorder.session

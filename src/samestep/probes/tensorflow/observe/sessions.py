@@ -1,14 +1,13 @@
 """Records the steps of a script that trains through Session.run, by fetching more than it asked for."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import tensorflow as tf
 
 from samestep.probes.patch import Original, Patch
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.arrays import blob_of, is_plain, to_array, to_feed
 from samestep.probes.tensorflow.observe import trace
 from samestep.probes.tensorflow.observe.draws import Draws
@@ -21,6 +20,9 @@ from samestep.probes.tensorflow.places import Places
 from samestep.probes.tensorflow.recorder import Held, Recorder
 from samestep.recording.events import HALF_EPSILONS, Blob, Input, Moment, Normalise, Site
 from samestep.recording.store import rows_of_input
+
+if TYPE_CHECKING:
+    from samestep.probes.tensorflow.alter.replay import Replay
 
 BACKEND = "Session.run"
 SILENT = ("Const", "VariableV2", "ReadVariableOp", "Switch", "RefSwitch", *trace.COPIES, *trace.SIZES)
@@ -36,7 +38,7 @@ class Sessions:
         draws: Draws,
         norms: Norms,
         tracer: Tracer,
-        replay: Replay | None,
+        replay: "Replay | None",
     ) -> None:
         self._recorder = recorder
         self._session = recorder.session

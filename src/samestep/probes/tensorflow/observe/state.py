@@ -1,18 +1,20 @@
 """Reads the variables of a script that runs eagerly, as a step finds and leaves them. A replay gets recorded ones."""
 
 from collections.abc import Iterable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from samestep.probes.tensorflow import compat
-from samestep.probes.tensorflow.alter.replay import Replay
 from samestep.probes.tensorflow.arrays import to_array, to_tensor
 from samestep.probes.tensorflow.observe.variables import Entry
 from samestep.probes.tensorflow.recorder import Held, Recorder
 from samestep.recording.events import Moment
 
+if TYPE_CHECKING:
+    from samestep.probes.tensorflow.alter.replay import Replay
+
 
 class States:
-    def __init__(self, recorder: Recorder, replay: Replay | None) -> None:
+    def __init__(self, recorder: Recorder, replay: "Replay | None") -> None:
         self._recorder = recorder
         self._session = recorder.session
         self._replay = replay

@@ -49,6 +49,7 @@ class Calls(TorchFunctionMode):
     def __init__(
         self,
         session: Session,
+        *,
         models: Models,
         states: States,
         lineage: Lineage,

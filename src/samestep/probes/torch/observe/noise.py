@@ -15,7 +15,7 @@ from samestep.probes.torch.tensors import to_array
 from samestep.recording.events import TORCH_GENERATOR
 from samestep.recording.store import digest, row_digests
 
-GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, torch._C.Generator)
+GENERATOR_TYPES = (random.Random, np.random.RandomState, np.random.Generator, compat.GENERATOR)
 MAX_DEPTH = 3  # a dataset holds a transform, which holds a list of more
 MAX_MEMBERS = 32  # more are the data itself
 NUM_COPIES = 22  # even, as mixing in pairs needs, and no other axis of a batch is likely to be this long
@@ -24,7 +24,7 @@ _thread = threading.local()
 
 
 def _state(generator: Any) -> str:
-    if isinstance(generator, torch._C.Generator):
+    if isinstance(generator, compat.GENERATOR):
         with compat.unobserved():
             return digest(generator.get_state().numpy())
     if isinstance(generator, np.random.Generator):

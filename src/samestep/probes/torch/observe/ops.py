@@ -1,5 +1,6 @@
 """The dispatch mode: it sees every op, forward and backward, and hands each to the probes that care."""
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -8,7 +9,6 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.probes.torch.alter.dtensor_dropout import DROPOUTS, without_dropout
 from samestep.probes.torch.observe.collectives import Collectives, kind_of, sent_tensors
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
@@ -38,6 +38,7 @@ class Ops(compat.DispatchMode):
     def __init__(
         self,
         session: Session,
+        *,
         states: States,
         gradients: Gradients,
         draws: Draws,
@@ -50,6 +51,7 @@ class Ops(compat.DispatchMode):
         hand_updates: HandUpdates,
         transfers: Transfers,
         usages: Usages,
+        on_distributed_tensors: Callable[[str, tuple[Any, ...]], Any],
     ) -> None:
         super().__init__()
         self._session = session
@@ -65,14 +67,14 @@ class Ops(compat.DispatchMode):
         self._hand_updates = hand_updates
         self._transfers = transfers
         self._usages = usages
+        self._on_distributed_tensors = on_distributed_tensors
 
     def __torch_dispatch__(self, op: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         session = self._session
         if types and (session.modules or session.in_backward) and compat.communicates(types):
-            if compat.op_name(op) in DROPOUTS:
-                return without_dropout(session, compat.op_name(op), args)
-            return NotImplemented  # the tensor's own class runs it, and we see the local ops and collectives of that
+            # Given NotImplemented, the tensor's own class runs it, and we see the local ops and collectives of that.
+            return self._on_distributed_tensors(compat.op_name(op), args)
         if compat.is_pretending():
             return op(*args, **kwargs)
         namespace, name = _classify(op)[:2]
