@@ -10,8 +10,7 @@ import torch
 
 from samestep.probes.sites import Sites
 from samestep.probes.torch import c10d, compat
-from samestep.probes.torch.observe.collectives import kind_of, sent_tensors
-from samestep.probes.torch.observe.transfers import OPS as TRANSFERS
+from samestep.probes.torch.collective_ops import TRANSFERS, kind_of, sent_tensors
 from samestep.probes.torch.tensors import dtype_name
 from samestep.recording.events import Collective
 from samestep.watching.measure import Measure, Reduction

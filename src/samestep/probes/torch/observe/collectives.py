@@ -11,6 +11,7 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import c10d, compat, flat_parameters
 from samestep.probes.torch.activations import joins_slices
+from samestep.probes.torch.collective_ops import kind_of, sent_tensors
 from samestep.probes.torch.observe.gradients import Gradients
 from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
@@ -19,27 +20,6 @@ from samestep.probes.torch.tensors import dtype_name, tensors_in, to_array
 from samestep.recording.events import Collective, Completed
 from samestep.recording.sketch import checksum
 from samestep.recording.store import digest
-
-KINDS = {
-    "allreduce": "all_reduce",
-    "allgather": "all_gather",
-    "alltoall": "all_to_all",
-    "reduce_scatter": "reduce_scatter",
-    "broadcast": "broadcast",
-    "barrier": "barrier",
-    "reduce": "reduce",
-    "gather": "gather",
-    "scatter": "scatter",
-}
-SENT = ("tensors", "input_tensors", "input_tensor", "inputs", "input_list", "input")
-
-
-def kind_of(op_name: str) -> str | None:
-    return next((kind for word, kind in KINDS.items() if word in op_name), None)
-
-
-def sent_tensors(arguments: dict[str, Any]) -> list[torch.Tensor]:
-    return tensors_in(next((arguments[key] for key in SENT if key in arguments), []))
 
 
 class Fingerprint(NamedTuple):
@@ -87,9 +67,7 @@ class Collectives:
         result = call()
         if (work := c10d.work_of(result)) is not None:
             work.wait()
-        # NCCL's wait holds up only the GPU's queue, and a synchronous call has no handle at all.
-        for device in {tensor.device for tensor in [*sent, *received] if tensor.device.type == "cuda"}:
-            torch.cuda.current_stream(device).synchronize()
+        _wait_for_gpus([*sent, *received])
         session.emit(_completed(session.step, entered, received))
         session.in_collective = False
         return result
@@ -125,6 +103,7 @@ class Collectives:
         result = call()
         for tensor in tensors_in(result):
             torch.ops._c10d_functional.wait_tensor(tensor)
+        _wait_for_gpus(sent)
         session.emit(Completed(session.step, group, entered.number))
         session.in_collective = False
         return result
@@ -188,6 +167,12 @@ class Collectives:
                     if held is not None and held.numel() == size and compat.address(held) == address:
                         return name
         return ""
+
+
+def _wait_for_gpus(tensors: list[torch.Tensor]) -> None:
+    """NCCL's wait holds up only the GPU's queue, and a synchronous call has no handle at all."""
+    for device in {tensor.device for tensor in tensors if tensor.device.type == "cuda"}:
+        torch.cuda.current_stream(device).synchronize()
 
 
 def _written(

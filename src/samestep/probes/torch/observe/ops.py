@@ -9,7 +9,8 @@ import torch
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.probes.torch.observe.collectives import Collectives, kind_of, sent_tensors
+from samestep.probes.torch.collective_ops import TRANSFERS, kind_of, sent_tensors
+from samestep.probes.torch.observe.collectives import Collectives
 from samestep.probes.torch.observe.cuts import Cuts
 from samestep.probes.torch.observe.draws import Draws
 from samestep.probes.torch.observe.gradients import Gradients
@@ -19,7 +20,6 @@ from samestep.probes.torch.observe.origins import Origins
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.observe.state import States
 from samestep.probes.torch.observe.trace import Tracer
-from samestep.probes.torch.observe.transfers import OPS as TRANSFERS
 from samestep.probes.torch.observe.transfers import Transfers
 from samestep.probes.torch.observe.usage import Usages
 from samestep.probes.torch.tensors import tensors_in

@@ -11,8 +11,6 @@ from samestep.probes.torch import c10d, compat
 from samestep.probes.torch.tensors import dtype_name, tensors_in
 from samestep.recording.events import Activation, Awaits, Transfer
 
-OPS = ("send", "recv_", "recv_any_source_")
-
 
 class Transfers:
     def __init__(self, session: Session) -> None:
