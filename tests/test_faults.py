@@ -279,6 +279,18 @@ def test_a_second_fault_shows_behind_batch_norm_even_when_that_is_allowed(check)
     ]
 
 
+def test_batch_norm_over_many_pixels_is_found_beside_a_larger_fault(check):
+    masked = """
+        X = torch.randn(96, 1, 24, 24)
+        Y = torch.where(torch.rand(96, 24, 24) < torch.rand(96, 1, 1), -100, X[:, 0] > 0.5)
+        dataset = TensorDataset(X, Y)
+    """
+    net = "net = nn.Sequential(nn.Conv2d(1, 8, 3, padding=1), nn.BatchNorm2d(8), nn.ReLU(), nn.Conv2d(8, 2, 1))"
+    report = check(script(data=masked, net=net), steps=2)
+    assert [(f.cause, f.confirmed) for f in report.errors] == [("batch-statistics", True), ("loss-weighting", True)]
+    assert report.errors[0].message == "layer 1 normalises over 8 samples, where one device has 16"
+
+
 def test_allowing_batch_norm_leaves_a_sound_script_the_same(check, workspace):
     (workspace / "pyproject.toml").write_text('[tool.samestep]\nallow = ["batch-statistics"]\n')
     assert check(script(net=BATCH_NORM)).verdict == "same"

@@ -2,8 +2,9 @@
 
 from collections.abc import Callable
 
-from samestep.analysis import gradients
+from samestep.analysis import fit, gradients
 from samestep.analysis.evidence import Evidence, WhatIf
+from samestep.analysis.gradients import Gap
 from samestep.experiments.experiment import Experiment, Lab, Side, Stage, Trial, TrialRun, compared_steps
 from samestep.recording.plan import Changes
 
@@ -29,6 +30,12 @@ def adopt(before: Evidence, run: TrialRun) -> tuple[Evidence, WhatIf | None]:
         new = now[old.step]
         closed = not new.names
         moved = max(gradients.relative(new.observed, old.observed), gradients.relative(new.expected, old.expected))
-        if moved > gradients.LARGEST_ROUNDING or new.size < old.size * (SHRUNK_AND_CLOSED if closed else SHRUNK):
+        shrank = new.size < old.size * (SHRUNK_AND_CLOSED if closed else SHRUNK)
+        if moved > gradients.LARGEST_ROUNDING or shrank or _leaves_only_a_weighting(old, new):
             return after, WhatIf(old.step, old.size, new.size, closed, old.names)
     return before, None
+
+
+def _leaves_only_a_weighting(old: Gap, new: Gap) -> bool:
+    """A small cause beside a larger one hardly moves the gap, but keeps the larger one from accounting for it."""
+    return fit.reweigh(old) is None and fit.reweigh(new) is not None

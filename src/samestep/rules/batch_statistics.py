@@ -8,6 +8,7 @@ from samestep.analysis.gradients import Gap
 from samestep.experiments import tracing, what_ifs
 from samestep.findings import Finding, at
 from samestep.outcomes import Result
+from samestep.recording import names
 from samestep.recording.events import (
     Input,
     Normalise,
@@ -55,9 +56,10 @@ def _in_layers(evidence: Evidence, what_if: WhatIf) -> Finding:
     can_be_converted = evidence.world_size > 1 and any(layer.is_layer for layer in layers)
     confirmed = evidence.confirms(what_if)
     verb = "normalises" if len(modules) == 1 else "normalise"
+    noun = "layer " if names.path_of(modules[0]).isdecimal() else ""  # a Sequential's layers have only numbers
     return Finding(
         RULE.cause,
-        f"{some(modules)} {verb} over {first.rows} samples, where one device has {rows_alone}",
+        f"{noun}{some(modules)} {verb} over {first.rows} samples, where one device has {rows_alone}",
         step=what_if.step,
         ranks=evidence.all_ranks,
         subjects=subjects(modules),
