@@ -40,7 +40,15 @@ def test_a_kept_folder_gives_the_same_report_after_it_has_moved_and_the_script_h
     nothing_can_start()
     again = samestep.judge("kept")
     assert vars(again) == {**vars(first), "folder": str(Path("kept").resolve())}
-    assert samestep.judge("kept", allow=["batch-statistics"]).verdict == "same"
+    allowed = samestep.judge("kept", allow=["batch-statistics"])
+    assert allowed.verdict == "inconclusive"  # the cause was removed from the traced step only
+    assert "tracing every step" in allowed.reason
+
+
+def test_batch_norm_is_looked_past_with_the_runs_that_found_it(check, nothing_can_start):
+    first = check(script(net="net = nn.Sequential(nn.Linear(10, 4), nn.BatchNorm1d(4))"), keep=True, steps=3)
+    nothing_can_start()
+    assert (first.verdict, samestep.judge(first.folder, allow="batch-statistics").verdict) == ("different", "same")
 
 
 def test_allowing_a_cause_gives_no_verdict_on_what_was_never_run(check, nothing_can_start):
