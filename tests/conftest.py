@@ -36,6 +36,7 @@ def pytest_collection_modifyitems(config, items):
     for item in items:
         if item.name in longest:
             item.add_marker(pytest.mark.slow)
+            item.add_marker(pytest.mark.versions)
     items[:] = [item for item in items if not any(text in item.name for text in config.getoption("without"))]
 
 
