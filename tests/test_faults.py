@@ -2,6 +2,7 @@
 
 import pytest
 from scripts import AVERAGE, OWN_SEED, no_loader, reducing_optimizer, script, sequences, shuffled_shard
+from verdicts import assert_found
 
 from samestep.rules.registry import rules
 
@@ -289,6 +290,15 @@ def test_batch_norm_over_many_pixels_is_found_beside_a_larger_fault(check):
     report = check(script(data=masked, net=net), steps=2)
     assert [(f.cause, f.confirmed) for f in report.errors] == [("batch-statistics", True), ("loss-weighting", True)]
     assert report.errors[0].message == "layer 1 normalises over 8 samples, where one device has 16"
+
+
+def test_a_statistic_of_a_large_shard_is_named(check):
+    data = "X = torch.randn(96, 10_000)\ndataset = TensorDataset(X, Y)"
+    net = "net = nn.Sequential(nn.Linear(10_000, 16), nn.Tanh(), nn.Linear(16, 4))"
+    report = check(
+        script(data=data, net=net, loss="x = x / x.std()  # here\nloss = F.cross_entropy(model(x), y)"), steps=2
+    )
+    assert_found(report, "batch-statistics")
 
 
 def test_allowing_batch_norm_leaves_a_sound_script_the_same(check, workspace):

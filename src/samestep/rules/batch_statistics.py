@@ -11,6 +11,7 @@ from samestep.outcomes import Result
 from samestep.recording import names
 from samestep.recording.events import (
     Input,
+    Match,
     Normalise,
     Op,
     Read,
@@ -44,7 +45,8 @@ SHARD_STATISTICS = what_ifs.removing(
 def check(evidence: Evidence) -> Iterator[Result]:
     if what_if := SHARD_STATISTICS.result(evidence):
         yield _in_layers(evidence, what_if)
-    if finding := _before_the_model(evidence):
+    # A replaced input would hide the statistic that went into it.
+    if finding := _before_the_model(evidence, "substituted"):
         yield finding
 
 
@@ -74,12 +76,12 @@ def _in_layers(evidence: Evidence, what_if: WhatIf) -> Finding:
     )
 
 
-def _before_the_model(evidence: Evidence) -> Finding | None:
-    """A replaced input would hide the statistic that went into it, so the probes say where it came from."""
+def _before_the_model(evidence: Evidence, match: Match) -> Finding | None:
+    """For an input that is not one device's, and that the probes have followed from a statistic."""
     if evidence.one_by_one:
         return None
     for shards, alone in evidence.side_by_side(Input):
-        if alone and alone.match == "substituted" and all(entry.statistic for entry in shards):
+        if alone and alone.match == match and all(entry.statistic for entry in shards):
             return Finding(
                 RULE.cause,
                 "each shard's data is scaled by a statistic of that shard alone",
@@ -93,11 +95,12 @@ def _before_the_model(evidence: Evidence) -> Finding | None:
 
 def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     found = evidence.divergence_at(gap.step)
-    if found is None or found.pair.reference.backward or not found.feeds_samples:
+    if found is None:
         return None
     op = found.pair.reference
-    if not found.statistics and not _reads_a_statistic(evidence, op):
-        return None
+    if op.backward or not found.feeds_samples or not (found.statistics or _reads_a_statistic(evidence, op)):
+        # The statistics of large shards are so near each other that a trace's totals still agree after them.
+        return _before_the_model(evidence, "differs")
     first = found.statistics[0] if found.statistics else found.pair
     statistic = first.reference.name if found.statistics else "statistic"
     label = "is taken over one shard"
