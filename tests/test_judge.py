@@ -42,7 +42,7 @@ def test_a_kept_folder_gives_the_same_report_after_it_has_moved_and_the_script_h
     assert vars(again) == {**vars(first), "folder": str(Path("kept").resolve())}
     allowed = samestep.judge("kept", allow=["batch-statistics"])
     assert allowed.verdict == "inconclusive"  # the cause was removed from the traced step only
-    assert "tracing every step" in allowed.reason
+    assert "needs a run that the check did not make" in allowed.reason
 
 
 def test_batch_norm_is_looked_past_with_the_runs_that_found_it(check, nothing_can_start):
