@@ -11,6 +11,7 @@ import pytest
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.joining import join
 from samestep.causes import catalogue
+from samestep.launch.ending import Poll, ending
 from samestep.outcomes import in_order, not_checked
 from samestep.recording import reader
 from samestep.recording.events import (
@@ -130,6 +131,13 @@ def test_a_rank_that_we_stopped_is_not_blamed_for_a_call_that_it_never_made():
 
     assert found("stopped") == []
     assert found("finished") == [("collective-mismatch", (1,))]
+
+
+@pytest.mark.parametrize(("members", "is_over"), [((1, 2), False), ((0, 1, 2), True)])
+def test_a_run_goes_on_while_ranks_are_in_a_call_that_needs_no_stopped_rank(members, is_over):
+    call = Collective(1, "1", members, 0, "all_reduce", 8, "float32", SITE)
+    ranks = Recording(processes=[process(0, 3, End(2, "stopped")), process(1, 3, call), process(2, 3, call)])
+    assert (ending(Poll(ranks, statuses={}, gone=set(), quiet_seconds=0)) is not None) == is_over
 
 
 def test_a_sum_that_is_wrong_alike_on_every_rank_is_caught():

@@ -77,20 +77,23 @@ def at_rest(recording: Recording) -> bool:
 
 
 def is_finishing(recording: Recording) -> bool:
-    """Whether a rank is still in a call that another has already left, and so is about to leave it too."""
+    """Whether a rank is about to leave its call: another has already left it, or all its members have come."""
     done = {(call.group, call.number) for rank in recording.ranks for call in rank.of(Completed)[-NUM_RECENT:]}
-    return any((call.group, call.number) in done for call in filter(None, map(pending, recording.ranks)))
+    waiting = list(filter(None, map(pending, recording.ranks)))
+    return any((call.group, call.number) in done for call in waiting) or _one_has_all_members(waiting, recording)
 
 
 def deadlocked(recording: Recording) -> bool:
     """Whether all ranks wait, and no call has all its members."""
-    waiting = {rank.start.rank: call for rank in recording.ranks if (call := pending(rank))}
-    entered = {(rank.start.rank, c.group, c.number) for rank in recording.ranks for c in _entered(rank)}
+    waiting = list(filter(None, map(pending, recording.ranks)))
     if any(transfer.peer is None for transfer in recording.everywhere(Transfer)):
         return False  # a receive from any rank may yet take a send
-    return len(waiting) == len(recording.ranks) and not any(
-        all((member, call.group, call.number) in entered for member in call.members) for call in waiting.values()
-    )
+    return len(waiting) == len(recording.ranks) and not _one_has_all_members(waiting, recording)
+
+
+def _one_has_all_members(calls: list[Collective], recording: Recording) -> bool:
+    entered = {(rank.start.rank, call.group, call.number) for rank in recording.ranks for call in _entered(rank)}
+    return any(all((member, call.group, call.number) in entered for member in call.members) for call in calls)
 
 
 def signature(call: Collective) -> tuple[str, int, str]:
