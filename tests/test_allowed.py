@@ -33,6 +33,20 @@ def test_a_factor_of_the_scripts_own_is_not_put_down_to_the_traced_cause(check, 
     assert errors(report) == [("gradient-scale", 1)]
 
 
+@pytest.mark.parametrize(
+    ("reduction", "apart", "verdict"),
+    [("mean()", 2, "same"), pytest.param("sum() / len(x)", 1.2, "inconclusive", marks=pytest.mark.slow)],
+)
+def test_a_statistic_that_makes_the_gradient_larger_is_not_taken_for_a_wrong_scale(check, reduction, apart, verdict):
+    text = script(
+        data=f"dataset = TensorDataset(X, torch.randn(96) + torch.tensor([{apart}, -{apart}]).repeat(48))",
+        loader="sampler = DistributedSampler(dataset, shuffle=False)\nloader = DataLoader(dataset, 8, sampler=sampler)",
+        loss=f"loss = (model(x)[:, 0] * (x[:, 0] - x[:, 0].mean()) / y.std()).{reduction}",
+    )
+    report = check(text, allow="batch-statistics", steps=6)
+    assert (report.verdict, errors(report)) == (verdict, [])
+
+
 def test_a_difference_with_no_name_cannot_be_looked_past(check):
     report = check(script(loss="loss = F.cross_entropy(model(x) + rank * x[:, :4], y)"), allow="unexplained", steps=2)
     assert report.verdict == "inconclusive"

@@ -48,6 +48,10 @@ class Pair:
         return self.reduces_rows and self.relation != "same"
 
     @property
+    def is_an_average(self) -> bool:
+        return self.relation != "sum" and is_a(self.reference, op_kinds.AVERAGES | op_kinds.SPREADS)
+
+    @property
     def reduces_rows(self) -> bool:
         shapes = [operand.shape for operand in self.reference.operands]
         reduces = any([operand.shape for operand in shard.operands] != shapes for shard in self.shards)
@@ -151,6 +155,7 @@ class Divergence:
     positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
     added_to_a_sum: Pair | None = None  # where its result, which does not shrink with the shard, meets one that does
     nearest_layers: frozenset[str] = frozenset()  # its own module, and the last layers on each way to it
+    only_averages: bool = False  # no reduction on the way to the loss grows with the batch
 
     @property
     def is_mean_of_means(self) -> bool:
@@ -200,16 +205,18 @@ def find(ranks: Recording, reference: Process, step: int) -> Divergence | None:
     first, positions = _past_positions(broken, path)
     reached = _descendants(first, path)
     near = _upstream(pairs, [first.reference.number], lambda pair: pair is first or not pair.per_sample)
+    reductions = [pair for pair in _upstream(pairs, losses) if pair.reduces_rows]
     return Divergence(
         step,
         first,
         inputs=_inputs_of(first, pairs),
         statistics=[pair for pair in near if pair.is_statistic],
         feeds_samples=any(pairs[number].per_sample for number in reached),
-        global_statistics=_stored_statistics(_upstream(pairs, losses)),
+        global_statistics=_stored_statistics(reductions),
         positions=positions,
         added_to_a_sum=next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
         nearest_layers=_nearest_layers(first, pairs),
+        only_averages=all(pair.is_an_average for pair in reductions),
     )
 
 
@@ -240,9 +247,9 @@ def _broken_path(pairs: dict[int, Pair], losses: list[int]) -> tuple[list[Pair],
     return path, [pair for pair in path + backward if pair.relation == "broken"]
 
 
-def _stored_statistics(path: list[Pair]) -> dict[str, str]:
+def _stored_statistics(reductions: list[Pair]) -> dict[str, str]:
     """All reductions, since counts that happen to be equal on all shards pass for `same`, and are not one device's."""
-    return {pair.instance: pair.reference.stored for pair in path if pair.reduces_rows and pair.reference.stored}
+    return {pair.instance: pair.reference.stored for pair in reductions if pair.reference.stored}
 
 
 def _adds_to_a_sum(pair: Pair, pairs: dict[int, Pair], reached: set[int]) -> bool:

@@ -10,6 +10,7 @@ SUBTRACTS = frozenset({"sub"})
 MULTIPLIES = frozenset({"mul"})
 DIVIDES = frozenset({"div", "divide"})
 AVERAGES = frozenset({"mean", "nanmean", "loss", "loss2d", "entropy"})
+SPREADS = frozenset({"std", "var"})
 MATRIX_PRODUCTS = frozenset({"mm", "bmm", "addmm", "addbmm", "baddbmm", "matmul", "cdist"})
 SOFTMAXES = frozenset({"softmax", "logsumexp", "logcumsumexp"})
 # One row of the output can depend on other rows of the input.
@@ -21,7 +22,8 @@ CAN_OVERFLOW = (
     | AVERAGES
     | SOFTMAXES
     | {"log", "log2", "log10", "log1p", "logit", "xlogy", "sqrt", "rsqrt", "pow", "exp", "exp2", "expm1"}
-    | {"std", "var", "reciprocal", "addcmul", "addcdiv", "matmul", "attention"}
+    | SPREADS
+    | {"reciprocal", "addcmul", "addcdiv", "matmul", "attention"}
 )
 
 

@@ -3,17 +3,19 @@
 A trace proves its cause in one step, and only up to a constant factor.
 """
 
-import math
 import statistics
 from dataclasses import replace
 
 from samestep.analysis import divergence, gradients
+from samestep.analysis.divergence import Divergence
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.gradients import Gap
 from samestep.experiments import tracing
 from samestep.experiments.experiment import Experiment, Lab, Stage, Trial, compared_steps
 from samestep.recording.plan import Changes
 from samestep.recording.reader import Recording
+
+CLEARLY = 0.25  # of the way from one possible factor to the other, on a logarithmic scale
 
 
 def _applies(evidence: Evidence) -> bool:
@@ -41,27 +43,35 @@ def _use_global_statistics_throughout(evidence: Evidence, lab: Lab) -> tuple[Evi
 def gaps_behind_the_trace(evidence: Evidence) -> list[Gap] | None:
     """What is left of the gaps once the traced cause is removed. None if it was not."""
     run = EVERY_STEP.result(evidence)
-    if run is None:
+    if run is None or evidence.divergence is None:
         return None
     old = evidence.gaps
     updates = [gradients.updates(run, gap.step) for gap in old]
     if not all(updates):
         return None
     new = [gradients.compare(g.step, u, g.reference, g.tolerance, g.groups) for g, u in zip(old, updates)]
-    if _shrank_by_the_shards(old, new, num_shards := _num_shards(evidence)):
-        new = [_multiplied(gap, num_shards) for gap in new]
+    shrinkage = _shrinkage(evidence.divergence, old, new)
+    if shrinkage is None:
+        return None
+    if shrinkage > 1:
+        new = [_multiplied(gap, shrinkage) for gap in new]
     return [gap for gap in new if gap.names]
 
 
-def _num_shards(evidence: Evidence) -> int:
-    return len(evidence.divergence.pair.shards) if evidence.divergence else 1
+def _shrinkage(found: Divergence, old: list[Gap], new: list[Gap]) -> int | None:
+    """How many times smaller the removal itself made the gradient. None if that is not clear.
 
-
-def _shrank_by_the_shards(old: list[Gap], new: list[Gap], num_shards: int) -> bool:
-    """With a global sum in place each shard gives only its share of the gradient, and the shares are still averaged."""
+    With a global sum in place each shard gives only its share of the gradient, and the shares are still averaged.
+    """
+    if found.only_averages:
+        return 1
+    num_shards = len(found.pair.shards)
     sizes = [[gradients.whole_norm(gap.observed) for gap in pair] for pair in zip(old, new)]
     ratios = [before / after for before, after in sizes if after]
-    return bool(ratios) and statistics.median(ratios) > math.sqrt(num_shards)
+    if not ratios:
+        return None
+    ratio, margin = statistics.median(ratios), num_shards**CLEARLY
+    return next((factor for factor in (1, num_shards) if factor / margin < ratio < factor * margin), None)
 
 
 def _multiplied(gap: Gap, factor: float) -> Gap:

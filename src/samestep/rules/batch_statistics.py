@@ -76,12 +76,12 @@ def _in_layers(evidence: Evidence, what_if: WhatIf) -> Finding:
     )
 
 
-def _before_the_model(evidence: Evidence, match: Match) -> Finding | None:
+def _before_the_model(evidence: Evidence, match: Match, step: int | None = None) -> Finding | None:
     """For an input that is not one device's, and that the probes have followed from a statistic."""
     if evidence.one_by_one:
         return None
     for shards, alone in evidence.side_by_side(Input):
-        if alone and alone.match == match and all(entry.statistic for entry in shards):
+        if alone and alone.match == match and step in (None, alone.step) and all(entry.statistic for entry in shards):
             return Finding(
                 RULE.cause,
                 "each shard's data is scaled by a statistic of that shard alone",
@@ -100,7 +100,7 @@ def explain(evidence: Evidence, gap: Gap) -> Finding | None:
     op = found.pair.reference
     if op.backward or not found.feeds_samples or not (found.statistics or _reads_a_statistic(evidence, op)):
         # The statistics of large shards are so near each other that a trace's totals still agree after them.
-        return _before_the_model(evidence, "differs")
+        return _before_the_model(evidence, "differs", gap.step)
     first = found.statistics[0] if found.statistics else found.pair
     statistic = first.reference.name if found.statistics else "statistic"
     label = "is taken over one shard"
