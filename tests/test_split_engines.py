@@ -125,6 +125,19 @@ def test_deepspeeds_own_launcher_and_optimizers_need_no_gpu(check, net, config):
     assert "torch's Adam stood in for DeepSpeed's compiled one" in report.altered
 
 
+@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
+def test_an_overflow_in_one_ranks_partition_is_a_skip_of_all_ranks(check, stage):
+    net = f"""
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # DeepSpeed denies it on most CPUs
+        {NET}
+        net[0].weight.data[:, 0] = 0
+        X[:, 0] *= 100
+        net[2].weight.data[:, 4:] = 0
+    """
+    text = engine_script(net, fp16={"enabled": True, "hysteresis": 1}, zero_optimization={"stage": stage})
+    assert_sound(check(text, "deepspeed --num_gpus 2 train.py", steps=3), "updates")
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "options",

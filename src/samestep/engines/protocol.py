@@ -73,6 +73,10 @@ class Engine(ABC):
         """It may wait for the device."""
         return Unscaling()
 
+    def skipped_for_an_overflow(self) -> bool:
+        """Asked after the update, of an engine whose ranks decide that together."""
+        return False
+
 
 class Listener:
     """Hears the life cycle of each update. Of optimizers that call each other, only the outermost is heard."""

@@ -124,7 +124,7 @@ class DeepSpeed(Engine):
                 weight.partition(has_been_updated=False)
 
     def unscaling(self) -> Unscaling:
-        if not self.optimizer.fp16_enabled():
-            return Unscaling()
-        overflowed = not all(gradient.isfinite().all() for gradient in self.gradients().values())
-        return Unscaling(float(self._wrapper.cur_scale), overflowed)
+        return Unscaling(float(self._wrapper.cur_scale)) if self.optimizer.fp16_enabled() else Unscaling()
+
+    def skipped_for_an_overflow(self) -> bool:
+        return bool(self.optimizer.fp16_enabled() and self._wrapper.overflow)

@@ -131,6 +131,7 @@ class Steps(Listener):
         if self._update:
             updates[session.rank] = replace(
                 self._update,
+                skipped=self._update.skipped or engine.skipped_for_an_overflow(),
                 reduces=gradients.optimizer_reduces,
                 draws=gradients.optimizer_draws,
                 in_half=gradients.optimizer_in_half,
