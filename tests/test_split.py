@@ -186,6 +186,15 @@ def test_ignoring_the_parts_of_a_model_does_not_cut_the_check_short(check):
     assert report.steps_compared >= 5
 
 
+def test_a_pipeline_that_divides_twice_is_not_told_to_divide(check):
+    def twice(backward):
+        return backward.replace("targets) / count", "targets) / count / tp")
+
+    report = check(two_ranks(sends, backward=twice), steps=2)
+    assert [finding.cause for finding in report.errors] == ["gradient-scale"]
+    assert "once only" in report.errors[0].help
+
+
 def test_a_stage_that_skips_an_update_is_found(check):
     split = split_script(sends, seed=1, step="if not (own and epoch == 1):\n    optimizer.step()  # here")
     report = check(split.text, n=split.num_ranks, steps=6)

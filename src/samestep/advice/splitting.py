@@ -6,10 +6,11 @@ from samestep.findings import Finding
 
 
 def _pipeline_scale(evidence: Evidence, finding: Finding) -> str:
-    if finding.variant not in ("pipeline", "micro-batches") or evidence.setting("scale_grads") is None:
-        return ""
-    if evidence.setting("scale_grads") == "False":
+    setting = evidence.setting("scale_grads")
+    if setting == "False" and finding.variant in ("pipeline", "micro-batches"):
         return "with scale_grads=False the schedule adds up its micro-batches' gradients. Divide the loss in loss_fn"
+    if setting != "True" or finding.variant not in ("pipeline-divides", "micro-batches"):
+        return ""
     return (
         "the schedule divides the parameters' gradients by the number of micro-batches at the end of each step(), "
         "with those of earlier calls. Pass scale_grads=False, and divide the loss yourself"

@@ -189,6 +189,9 @@ def _in_a_split_model(evidence: Evidence, gap: Gap, factor: float, finding: Find
             ),
             (evidence.backward_site(gap.step), ""),
         ]
+        if factor < 1:
+            advice = "divide by the number of micro-batches once only: either their losses or their summed gradients"
+            return replace(finding, locations=at(*places), help=advice, variant="pipeline-divides")
         advice = (
             "a pipeline adds up its micro-batches' gradients, so divide their losses as one device's loop does, once"
         )
