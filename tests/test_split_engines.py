@@ -125,7 +125,7 @@ def test_deepspeeds_own_launcher_and_optimizers_need_no_gpu(check, net, config):
     assert "torch's Adam stood in for DeepSpeed's compiled one" in report.altered
 
 
-@pytest.mark.parametrize("stage", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("stage", [2, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (0, 3))])
 def test_an_overflow_in_one_ranks_partition_is_a_skip_of_all_ranks(check, stage):
     net = f"""
         deepspeed.get_accelerator().is_fp16_supported = lambda: True  # DeepSpeed denies it on most CPUs

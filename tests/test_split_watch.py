@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ranks import run_ranks
 from scripts import script
-from split_scripts import LAYOUTS, dtensor, hybrid, lines, plain_shards, sends, split_script
+from split_scripts import LAYOUTS, dtensor, hybrid, lines, plain_shards, sends, split_script, zero
 from test_watch import watched_rank
 
 from samestep.render.json import from_json
@@ -54,6 +54,31 @@ def test_a_copy_that_parts_is_found(layout, held, changes, name):
     report = watch(layout, step=lambda own: lines(own or "optimizer.step()", FLIP.format(held)), **changes)
     assert [finding.cause for finding in report.errors] == ["state-not-synced"]
     assert any(name in subject for subject in report.errors[0].subjects)
+
+
+def in_float16(stage, loss):
+    before = f"""
+        deepspeed.get_accelerator().is_fp16_supported = lambda: True  # DeepSpeed denies it on most CPUs
+        config = dict(
+            train_batch_size=24, fp16=dict(enabled=True, hysteresis=1),
+            zero_optimization=dict(stage={stage}), zero_allow_untested_optimizer=True,
+        )
+        model, *_ = deepspeed.initialize(model=net, optimizer=optimizer, config=config)
+    """
+    after = "assert 0 < model.skipped_steps"
+    return watch(zero, before=before, loss=f"loss = F.cross_entropy(model(x.half()).float(), y){loss}", after=after)
+
+
+@pytest.mark.parametrize("stage", [0, *(pytest.param(stage, marks=pytest.mark.slow) for stage in (1, 2, 3))])
+def test_an_overflow_that_deepspeed_skips_raises_no_alarm(stage):
+    report = in_float16(stage, " * (1 if epoch else 1e7)")
+    assert (report.verdict, report.reason, report.findings) == ("same", "", ())
+
+
+@pytest.mark.slow
+def test_a_nan_loss_under_deepspeeds_loss_scale_is_found():
+    report = in_float16(2, " * (float('nan') if epoch == 2 else 1)")
+    assert [(finding.cause, finding.step) for finding in report.findings] == [("non-finite", 9)]
 
 
 def test_a_model_that_is_split_by_hand_says_what_is_not_checked():

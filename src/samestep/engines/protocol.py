@@ -69,9 +69,13 @@ class Engine(ABC):
         """For an engine that keeps copies of its weights: a replay may have written to the weights themselves."""
         return
 
+    def own_loss_scale(self) -> float | None:
+        """For an engine that scales the loss itself, and skips an update that overflows."""
+        return None
+
     def unscaling(self) -> Unscaling:
         """It may wait for the device."""
-        return Unscaling()
+        return Unscaling(self.own_loss_scale() or 1.0)
 
     def skipped_for_an_overflow(self) -> bool:
         """Asked after the update, of an engine whose ranks decide that together."""

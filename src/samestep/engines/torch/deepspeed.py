@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from samestep.engines.lifecycle import Lifecycle
-from samestep.engines.protocol import Engine, Slots, Unscaling
+from samestep.engines.protocol import Engine, Slots
 from samestep.engines.torch.optimizer import TorchOptimizer
 from samestep.probes.patch import Original, Patch
 from samestep.probes.torch import compat, placing
@@ -123,8 +123,8 @@ class DeepSpeed(Engine):
             if is_gathered and not weight.ds_active_sub_modules:
                 weight.partition(has_been_updated=False)
 
-    def unscaling(self) -> Unscaling:
-        return Unscaling(float(self._wrapper.cur_scale)) if self.optimizer.fp16_enabled() else Unscaling()
+    def own_loss_scale(self) -> float | None:
+        return float(self._wrapper.loss_scale) if self.optimizer.fp16_enabled() else None
 
     def skipped_for_an_overflow(self) -> bool:
         return bool(self.optimizer.fp16_enabled() and self._wrapper.overflow)

@@ -222,6 +222,8 @@ class Hooks(Listener):
         if link is None:
             return False
         standing = self._optimizers.known(engine) or self._meet(engine, link)
+        if scale := engine.own_loss_scale():
+            measure.loss_scale = scan([torch.tensor(scale, dtype=torch.float32, device="cpu")])
         if standing.is_the_jobs and self._snapshots and not self._split:
             link.step = measure.step
             loss_scaled = measure.loss_scale is not None
