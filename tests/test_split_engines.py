@@ -77,6 +77,27 @@ def test_fsdp1_advises_its_own_clip(check):
     assert "model.clip_grad_norm_(max_norm)" in finding.help
 
 
+@pytest.mark.parametrize("fault", ["", pytest.param(" / world  # here", marks=pytest.mark.slow)])
+def test_fsdp1s_own_loss_scaler_may_overflow(check, fault):
+    wrap = """
+        from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecision
+        from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
+        model = FullyShardedDataParallel(net.cuda(), mixed_precision=MixedPrecision(torch.float16, torch.float16))
+        scaler = ShardedGradScaler(init_scale=2.0**17)
+    """
+    text = script(
+        wrap=wrap,
+        loss=f"loss = F.cross_entropy(model(x), y){fault}",
+        backward="optimizer.zero_grad()\nscaler.scale(loss).backward()",
+        step="scaler.step(optimizer)\nscaler.update()",
+    )
+    report = check(text, steps=4)
+    if fault:
+        assert_found(report, "gradient-scale")
+    else:
+        assert_sound(report, "updates")
+
+
 def engine_script(net, **config):
     config = {"train_batch_size": 16, "train_micro_batch_size_per_gpu": 4, **config}
     config["optimizer"] = {"type": "AdamW", "params": {"lr": 0.01}}

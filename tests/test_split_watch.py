@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 from ranks import run_ranks
 from scripts import script
-from split_scripts import LAYOUTS, dtensor, hybrid, lines, plain_shards, sends, split_script, zero
+from split_scripts import LAYOUTS, dtensor, fsdp1, hybrid, lines, plain_shards, sends, split_script, zero
 from test_watch import watched_rank
 
 from samestep.render.json import from_json
@@ -54,6 +54,18 @@ def test_a_copy_that_parts_is_found(layout, held, changes, name):
     report = watch(layout, step=lambda own: lines(own or "optimizer.step()", FLIP.format(held)), **changes)
     assert [finding.cause for finding in report.errors] == ["state-not-synced"]
     assert any(name in subject for subject in report.errors[0].subjects)
+
+
+def test_a_loss_that_overflows_only_in_fsdp1s_scaler_raises_no_alarm():
+    report = watch(
+        fsdp1,
+        before="from torch.distributed.fsdp.sharded_grad_scaler import *\nscaler = ShardedGradScaler('cpu')",
+        backward="optimizer.zero_grad()\nscaler.scale(loss.half()).backward()",
+        reduce="",
+        step="scaler.step(optimizer)\nscaler.update()",
+        after="assert scaler.get_scale() < 2**16",
+    )
+    assert (report.verdict, report.reason, report.findings) == ("same", "", ())
 
 
 def in_float16(stage, loss):

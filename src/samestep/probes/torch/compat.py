@@ -37,6 +37,10 @@ FSDP_UNSHARD = f"{FSDP2}._fsdp_param", "FSDPParam.to_unsharded"
 FSDP_PRECISION = f"{FSDP2}._fsdp_api", "MixedPrecisionPolicy.__init__"
 OLD_FSDP_STREAMS = "torch.distributed._composable.fsdp._fsdp_param_group"
 SCALER = "torch.amp" if SCALES_ON_CPU else "torch.cuda.amp"  # the module of GradScaler
+LOSS_SCALINGS = [
+    (SCALER, "GradScaler.scale"),
+    ("torch.distributed.fsdp.sharded_grad_scaler", "ShardedGradScaler.scale"),
+]
 GROUP_SHUTDOWNS = [
     ("torch.distributed", "ProcessGroup.shutdown"),
     (dist.distributed_c10d.__name__, "_shutdown_backend"),

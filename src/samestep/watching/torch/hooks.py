@@ -20,6 +20,7 @@ from samestep.probes import patch
 from samestep.probes.patch import Original, Patch
 from samestep.probes.sites import Sites
 from samestep.probes.torch import c10d, compat, placing
+from samestep.probes.torch.scaled_loss import ScaledLoss
 from samestep.probes.torch.tensors import tensors_in
 from samestep.watching.cadence import Cadence
 from samestep.watching.guard import Guard
@@ -54,6 +55,7 @@ class Hooks(Listener):
         self._snapshots = Snapshots(settings, self._sites, self._current) if self._current else None
         self._measure = Measure(1, checked=True)
         self._traffic = Traffic(self._sites, lambda: self._measure, self._guarded, self._found_nan)
+        self._scaled_loss = ScaledLoss()
         self._link: Link | None = None
         self._num_backwards = 0
         self._num_checks = 0
@@ -69,7 +71,7 @@ class Hooks(Listener):
                 *c10d.for_what_is_missing(),
                 Patch("torch.autograd", "backward", self._backward),
                 Patch("torch.nn.parallel", "DistributedDataParallel.forward", self._forward),
-                Patch(compat.SCALER, "GradScaler.scale", self._scale),
+                *(Patch(*where, self._scale) for where in compat.LOSS_SCALINGS),
                 Patch(compat.SCALER, "GradScaler.step", self._scaled_step),
                 Patch("torch.distributed", "init_process_group", self._join),
                 Patch("torch.distributed", "destroy_process_group", self._leave),
@@ -165,14 +167,14 @@ class Hooks(Listener):
             self._current.backward_ends()
 
     def _look_at_loss(self, loss: torch.Tensor) -> None:
-        measure = self._measure
+        measure, value = self._measure, self._scaled_loss.value_of(loss)
         # Looking at a GPU's loss is free only if the script has just waited for it.
         free = loss.is_cpu or (loss.is_cuda and torch.cuda.current_stream(loss.device).query())
-        if free and not measure.nan_origin and not math.isfinite(compat.local(loss).item()):
+        if free and not measure.nan_origin and not math.isfinite(compat.local(value).item()):
             measure.checked = True
             measure.nan_origin = find_nan_origin(loss, self._name_of)
         if len(measure.losses) < MAX_LOSSES and (measure.checked or not loss.is_cpu):
-            measure.losses.append(scan([loss.detach().float()]))
+            measure.losses.append(scan([value.detach().float()]))
 
     def _name_of(self, parameter: torch.Tensor) -> str:
         named = (entry for engine in self._optimizers for entry in engine.weights().items())
@@ -197,6 +199,7 @@ class Hooks(Listener):
     def _scale(self, original: Original, scaler: Any, outputs: Any) -> Any:
         scaled = original(scaler, outputs)
         self._note_scale(scaler)
+        self._guarded.untimed(self._scaled_loss.note, scaler, outputs, scaled)
         return scaled
 
     def _scaled_step(self, original: Original, scaler: Any, *args: Any, **kwargs: Any) -> Any:

@@ -78,5 +78,6 @@ class BackwardPasses:
             op = self._tracer.producer(losses[0])
             with compat.unobserved():
                 if losses[0].numel() == 1:
-                    value = float(compat.local(losses[0])) / self._gradients.loss_scale
+                    scaled = self._gradients.scaled_loss.value_of(losses[0])
+                    value = float(compat.local(scaled)) / self._gradients.loss_scale
         session.emit(Backward(session.step, value, session.sites.here(), session.tower, op, bool(session.modules)))

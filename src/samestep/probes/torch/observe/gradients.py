@@ -14,6 +14,7 @@ from samestep.probes.patch import Original, Patch
 from samestep.probes.session import Session
 from samestep.probes.torch import compat, flat_parameters, placing
 from samestep.probes.torch.observe.models import Models
+from samestep.probes.torch.scaled_loss import ScaledLoss
 from samestep.probes.torch.tensors import sketch_of
 from samestep.recording.events import FLOAT32_EPSILON, Piece, Site, Sketches, State
 
@@ -40,6 +41,7 @@ class Gradients:
         self.clear_site: Site | None = None
         self.edits: dict[Site, None] = {}
         self.loss_scale = 1.0
+        self.scaled_loss = ScaledLoss()
         self.epsilon = FLOAT32_EPSILON
         self.scale_sites: dict[str, Site | None] = {}
         self.optimizer_reduces = False
@@ -51,7 +53,7 @@ class Gradients:
         # Knowing these saves two runs. Any other clip is seen through by shrinking the gradient until it does not bind.
         clippers = ("clip_grad_norm_", "clip_grad_value_", "clip_grads_with_norm_")
         return [
-            Patch(compat.SCALER, "GradScaler.scale", self._scale),
+            *(Patch(*where, self._scale) for where in compat.LOSS_SCALINGS),
             Patch(compat.SCALER, "GradScaler.load_state_dict", self._load_scale),
             Patch("torch.nn", "Module.zero_grad", self._clear),
             Patch("torch.optim", "Optimizer.zero_grad", self._clear),
@@ -164,7 +166,9 @@ class Gradients:
         with self._session.mute():
             self.loss_scale = compat.loss_scale(scaler)
         self.scale_sites["used"] = self._session.sites.here()
-        return original(scaler, outputs)
+        scaled = original(scaler, outputs)
+        self.scaled_loss.note(scaler, outputs, scaled)
+        return scaled
 
     def _load_scale(self, original: Original, *args: Any, **kwargs: Any) -> None:
         self.scale_sites["loaded"] = self._session.sites.here()

@@ -47,7 +47,7 @@ class Restart(Listener):
         return [
             Patch("torch.nn", "Module.__call__", self._call),
             Patch("torch.autograd", "backward", self._backward),
-            Patch(compat.SCALER, "GradScaler.scale", self._scale),
+            *(Patch(*where, self._scale) for where in compat.LOSS_SCALINGS),
             Patch("torch", "load", self._landmark("load")),
             Patch("safetensors.torch", "load_file", self._landmark("load")),
             Patch("torch.distributed.checkpoint", "load", self._landmark("load")),
