@@ -74,6 +74,11 @@ SOUND = {
         before="from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook\n"
         "model.register_comm_hook(None, fp16_compress_hook)"
     ),
+    "gradients that are reduced by hand in bfloat16": dict(
+        wrap="model = net",
+        reduce="for p in net.parameters():\n    sent = p.grad.bfloat16()\n    dist.all_reduce(sent)\n"
+        "    p.grad.copy_(sent / world)",
+    ),
     "a moving-average teacher": dict(
         before="teacher = copy.deepcopy(net).requires_grad_(False)",
         loss="with torch.no_grad():\n    target = teacher(x)\nloss = F.mse_loss(model(x), target + x[:, :4])",

@@ -17,7 +17,7 @@ from samestep.probes.torch.observe.models import Models
 from samestep.probes.torch.observe.path import Path
 from samestep.probes.torch.observe.races import Races
 from samestep.probes.torch.tensors import dtype_name, tensors_in, to_array
-from samestep.recording.events import Collective, Completed
+from samestep.recording.events import HALF_EPSILONS, Collective, Completed
 from samestep.recording.sketch import checksum
 from samestep.recording.store import digest
 
@@ -155,6 +155,14 @@ class Collectives:
         if "reduce" in entered.kind and len(entered.members) > 1:
             self._gradients.reduced_since_backward = True
             self._gradients.optimizer_reduces |= self._session.in_optimizer
+            if entered.dtype in HALF_EPSILONS and self._is_reducing_by_hand():
+                self._session.note("half", entered.dtype)
+
+    def _is_reducing_by_hand(self) -> bool:
+        """Between a backward pass and its update, in a run that may still be repeated in float32."""
+        session = self._session
+        is_inside = session.in_backward or session.in_optimizer or session.modules
+        return session.plan.precision == "ask" and not is_inside and bool(self._gradients.pending())
 
     def _subject(self, sent: list[torch.Tensor]) -> str:
         if len(sent) != 1 or self._session.in_backward or not self._session.observing:
