@@ -138,6 +138,13 @@ OFFLOAD = {"device": "cpu", "pin_memory": True}
             id="offloaded weights",
             marks=pytest.mark.slow,
         ),
+        pytest.param(
+            NET,
+            {"torch_autocast": {"enabled": True, "dtype": "bfloat16"}, "zero_optimization": {"stage": 2}},
+            id="its own autocast",
+            marks=pytest.mark.slow,
+        ),
+        pytest.param(NET, {"communication_data_type": "bf16", "zero_optimization": {"stage": 2}}, id="half reductions"),
     ],
 )
 def test_deepspeeds_own_launcher_and_optimizers_need_no_gpu(check, net, config):

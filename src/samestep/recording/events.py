@@ -33,6 +33,7 @@ Moment = Literal["train", "eval", "updated"]
 # `reordered` has the same rows in another order, and `misaligned` in an order that the step's other tensors lack.
 Match = Literal["", "equal", "reordered", "misaligned", "substituted", "differs"]
 AUTOCAST_OFF = "autocast was off, so that rounding cannot hide a fault"
+AUTOCAST_UNCHECKED = "overflow and rounding under autocast"
 NO_SUCH_GPU = "a rank chose a GPU that this machine does not have"
 SHARED_GPUS = "peer-to-peer copies (ranks that share a GPU talk over sockets)"
 TORCH_GENERATOR = "torch"

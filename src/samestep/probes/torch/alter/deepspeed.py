@@ -9,6 +9,7 @@ import torch
 from samestep.probes.patch import Original, Patch, bind, returning
 from samestep.probes.session import Session
 from samestep.probes.torch.alter.devices import Devices
+from samestep.recording.events import AUTOCAST_OFF, AUTOCAST_UNCHECKED
 
 HALF_SECTIONS = {"bf16": "bfloat16", "bfloat16": "bfloat16", "fp16": "float16"}
 TORCH_ADAM = "torch's Adam stood in for DeepSpeed's compiled one"
@@ -43,14 +44,26 @@ def _as_it_can_run(session: Session, devices: Devices, settings: dict[str, Any])
             if session.plan.precision == "ask":
                 session.note("half", dtype)
             settings[section]["enabled"] = session.plan.precision != "float32"
+    if session.plan.precision in ("ask", "float32"):
+        _reduce_in_float32(session, settings)
     if session.plan.precision == "float32":
-        settings.pop("communication_data_type", None)
         settings.pop("data_types", None)
     if devices.virtual:
         settings["zero_force_ds_cpu_optimizer"] = False
         for part in ("offload_optimizer", "offload_param"):
             settings.get("zero_optimization", {}).get(part, {}).pop("pin_memory", None)
     return settings
+
+
+def _reduce_in_float32(session: Session, settings: dict[str, Any]) -> None:
+    """Either setting rounds the gradients of float32 weights on their way between the ranks."""
+    if str(settings.get("communication_data_type")).lower() in HALF_SECTIONS:
+        settings["communication_data_type"] = "fp32"
+        session.note("altered", "DeepSpeed reduced the gradients in float32")
+    if settings.get("torch_autocast", {}).get("enabled"):
+        del settings["torch_autocast"]
+        session.note("altered", AUTOCAST_OFF)
+        session.note("unchecked", AUTOCAST_UNCHECKED)
 
 
 def _become_torch_adam(original: Original, optimizer: Any, parameters: Any, args: Any, kwargs: Any) -> None:

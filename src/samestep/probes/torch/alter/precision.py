@@ -9,7 +9,7 @@ from samestep.probes.patch import Original, Patch, bind
 from samestep.probes.session import Session
 from samestep.probes.sites import caller
 from samestep.probes.torch import compat
-from samestep.recording.events import AUTOCAST_OFF
+from samestep.recording.events import AUTOCAST_OFF, AUTOCAST_UNCHECKED
 
 WANTED = "_samestep_wanted"
 
@@ -27,7 +27,7 @@ def precision(session: Session, on_gpu: bool) -> list[Patch]:
         if not session.plan.crash_control and session.plan.precision != "autocast":
             if is_wanted:
                 session.note("altered", AUTOCAST_OFF)
-                session.note("unchecked", "overflow and rounding under autocast")
+                session.note("unchecked", AUTOCAST_UNCHECKED)
             given.update(enabled=False, dtype=None)
         original(*call.args, **call.kwargs)
         setattr(args[0], WANTED, is_wanted)
