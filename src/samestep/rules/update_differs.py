@@ -47,7 +47,7 @@ def _verdict(evidence: Evidence, judged: Judged) -> Result:
         return Skipped(TOPIC, "too few steps were compared")
     if not judged.close - judged.rough:
         return Passed(TOPIC, f"within {percent(updates.ROUGH_LIMIT_OF_ALL)}")
-    large = f"; {len(judged.rough)} tensors within {percent(updates.ROUGH_LIMIT_OF_ALL)}" if judged.rough else ""
+    large = f"; {len(judged.rough)} of the tensors within {percent(updates.ROUGH_LIMIT_OF_ALL)}" if judged.rough else ""
     return Passed(TOPIC, f"within {percent(SAME_UPDATE)}{large}")
 
 
