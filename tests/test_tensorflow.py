@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import pytest
-from tensorflow_scripts import KERAS_2, fit, loop, towers
+from tensorflow_scripts import KERAS_2, SOUND_TOWERS, fit, loop, towers
 
 PER_REPLICA = "BATCH = 8 * strategy.num_replicas_in_sync"
 CLIPPED = "optimizer = keras.optimizers.SGD(0.1, global_clipnorm=0.1)"
@@ -29,6 +29,24 @@ SOUND = {
             means = [(tf.add_n([g for g, _ in p]) / N, p[0][1]) for p in zip(*towers)]
             train = optimizer.apply_gradients([(tf.clip_by_value(g, -1e-3, 1e-3), v) for g, v in means])
         """
+    ),
+    "towers whose backward pass reads a weight late": towers(
+        before="""
+            import time
+            config = tf.ConfigProto(inter_op_parallelism_threads=4, use_per_session_threads=True)
+
+            @tf.custom_gradient
+            def slowly(x):
+                return tf.identity(x), lambda g: tf.py_func(lambda g: time.sleep(0.1) or g, [g], g.dtype)
+        """,
+        middle="""
+            with tf.variable_scope("gate", reuse=tf.AUTO_REUSE):
+                gate = tf.get_variable("w", [16])
+            hidden = slowly(hidden * tf.stop_gradient(gate)) + gate
+        """,
+        # One tower never loses the race, and two always do.
+        gradients="towers.append(optimizer.compute_gradients(loss, gate_gradients=optimizer.GATE_GRAPH * (N == 1)))",
+        run=SOUND_TOWERS["run"].replace("Session()", "Session(config=config)"),
     ),
     "a loop with a batch for each replica, and a scaled rate": loop(
         batch=PER_REPLICA, optimizer="optimizer = keras.optimizers.Adam(0.001 * strategy.num_replicas_in_sync)"

@@ -39,6 +39,7 @@ def _patches(session: Session) -> list[Patch]:
     from samestep.probes.tensorflow.alter.devices import Devices
     from samestep.probes.tensorflow.alter.functions import Functions
     from samestep.probes.tensorflow.alter.replay import Replay
+    from samestep.probes.tensorflow.alter.update_order import updates_after_gradients
     from samestep.probes.tensorflow.observe.draws import Draws
     from samestep.probes.tensorflow.observe.graphs import Graphs
     from samestep.probes.tensorflow.observe.norms import Norms
@@ -74,4 +75,5 @@ def _patches(session: Session) -> list[Patch]:
     probes = devices, Functions(session), widener, places, variables, graphs, draws, norms, replicas, sessions
     patches_of_data = Pipelines(recorder).patches()
     patches = [entry for probe in probes for entry in probe.patches()]
+    patches += updates_after_gradients(session)
     return patches + patches_of_data + attach_engines("tensorflow", updates, variables.weights_of)
