@@ -33,18 +33,24 @@ def test_a_factor_of_the_scripts_own_is_not_put_down_to_the_traced_cause(check, 
     assert errors(report) == [("gradient-scale", 1)]
 
 
-@pytest.mark.parametrize(
-    ("reduction", "apart", "verdict"),
-    [("mean()", 2, "same"), pytest.param("sum() / len(x)", 1.2, "inconclusive", marks=pytest.mark.slow)],
-)
-def test_a_statistic_that_makes_the_gradient_larger_is_not_taken_for_a_wrong_scale(check, reduction, apart, verdict):
-    text = script(
-        data=f"dataset = TensorDataset(X, torch.randn(96) + torch.tensor([{apart}, -{apart}]).repeat(48))",
+def with_shards_apart(reduction):
+    """Each shard's `y.std()` is about half of the whole batch's, which doubles the ranks' gradient."""
+    return script(
+        data="dataset = TensorDataset(X, torch.randn(96) + torch.tensor([2, -2]).repeat(48))",
         loader="sampler = DistributedSampler(dataset, shuffle=False)\nloader = DataLoader(dataset, 8, sampler=sampler)",
         loss=f"loss = (model(x)[:, 0] * (x[:, 0] - x[:, 0].mean()) / y.std()).{reduction}",
     )
-    report = check(text, allow="batch-statistics", steps=6)
-    assert (report.verdict, errors(report)) == (verdict, [])
+
+
+@pytest.mark.parametrize("reduction", [pytest.param("mean()", marks=pytest.mark.slow), "sum() / len(x)"])
+def test_a_statistic_that_makes_the_gradient_larger_is_not_taken_for_a_wrong_scale(check, reduction):
+    report = check(with_shards_apart(reduction), allow="batch-statistics", steps=6)
+    assert (report.verdict, errors(report)) == ("same", [])
+
+
+def test_a_statistic_that_makes_the_gradient_larger_does_not_hide_a_scale_that_is_too_small(check):
+    report = check(with_shards_apart("sum() / len(x) / world"), allow="batch-statistics", steps=6)
+    assert errors(report) == [("gradient-scale", 1)]
 
 
 def test_a_difference_with_no_name_cannot_be_looked_past(check):

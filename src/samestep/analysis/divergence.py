@@ -48,8 +48,9 @@ class Pair:
         return self.reduces_rows and self.relation != "same"
 
     @property
-    def is_an_average(self) -> bool:
-        return self.relation != "sum" and is_a(self.reference, op_kinds.AVERAGES | op_kinds.SPREADS)
+    def sums_rows(self) -> bool:
+        """Also where all shards have the same sum, which is related as `same`."""
+        return self.reduces_rows and _add_up_to([shard.output for shard in self.shards], self.reference.output.total)
 
     @property
     def reduces_rows(self) -> bool:
@@ -70,20 +71,24 @@ def _agree(shards: list[Summary], whole: Summary, factor: float) -> bool:
     )
 
 
+def _add_up_to(shards: list[Summary], total: float) -> bool:
+    scale = sum(math.sqrt(shard.squares) for shard in shards)
+    return abs(sum(shard.total for shard in shards) - total) <= SAME_TOTAL * scale
+
+
 def relate(shards: list[Summary], whole: Summary) -> Relation:
     if not shards:
         return "unknown"
-    count, total = len(shards), sum(shard.total for shard in shards)
+    count = len(shards)
     factors = (1, count, 1 / count)  # a mean over a shard weighs each sample more, and DDP takes that back
     if any(shard.shape != whole.shape for shard in shards):
         joins = sum(math.prod(shard.shape) for shard in shards) == math.prod(whole.shape)
         return "rows" if joins and any(_agree(shards, whole, factor) for factor in factors) else "broken"
     if any(all(_agree([shard], whole, factor) for shard in shards) for factor in factors):
         return "same"
-    scale = sum(math.sqrt(shard.squares) for shard in shards)
-    if abs(total - whole.total) <= SAME_TOTAL * scale:
+    if _add_up_to(shards, whole.total):
         return "sum"
-    return "mean" if abs(total - count * whole.total) <= SAME_TOTAL * scale else "broken"
+    return "mean" if _add_up_to(shards, count * whole.total) else "broken"
 
 
 def pair_up(ranks: Recording, reference: Process, step: int) -> dict[int, Pair]:
@@ -155,7 +160,6 @@ class Divergence:
     positions: Pair | None = None  # row numbers that a shard counted for itself, if they are all that differs
     added_to_a_sum: Pair | None = None  # where its result, which does not shrink with the shard, meets one that does
     nearest_layers: frozenset[str] = frozenset()  # its own module, and the last layers on each way to it
-    only_averages: bool = False  # no reduction on the way to the loss grows with the batch
 
     @property
     def is_mean_of_means(self) -> bool:
@@ -216,7 +220,6 @@ def find(ranks: Recording, reference: Process, step: int) -> Divergence | None:
         positions=positions,
         added_to_a_sum=next((pair for pair in path if _adds_to_a_sum(pair, pairs, reached)), None),
         nearest_layers=_nearest_layers(first, pairs),
-        only_averages=all(pair.is_an_average for pair in reductions),
     )
 
 

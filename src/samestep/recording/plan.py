@@ -54,6 +54,7 @@ class Changes:
     trace_until: int | None = None  # the steps up to this one are traced too
     replaced_outputs: dict[str, str] = field(default_factory=dict)  # op -> stored tensor that takes its output's place
     replaced_by_step: dict[str, dict[str, str]] = field(default_factory=dict)  # the same, for each traced step
+    replaced_divided_by: dict[str, int] = field(default_factory=dict)  # op -> what its stored tensor is divided by
     replace_by_rank: bool = False  # each rank takes its own rows of those tensors
     suspect: str = ""  # the op whose operands are stored
 

@@ -97,9 +97,6 @@ class Tracer:
         outputs = _outputs(op, args, result)
         if not outputs:
             return result
-        replaced = session.changes.replaced_by_step.get(str(session.step), session.changes.replaced_outputs)
-        if instance in replaced:
-            self._replace_output(outputs[0], replaced[instance])
         self._emit(
             name,
             origin,
@@ -111,6 +108,10 @@ class Tracer:
             stored=self._store(origin, saved_call, outputs[0]),
             recomputable=is_repeatable(op, args, kwargs),
         )
+        # After the summary, which is to show what the op itself made of operands that were replaced.
+        replaced = session.changes.replaced_by_step.get(str(session.step), session.changes.replaced_outputs)
+        if instance in replaced:
+            self._replace_output(outputs[0], replaced[instance], session.changes.replaced_divided_by.get(instance, 1))
         for output in outputs:
             self._producers[compat.storage_key(output)] = self._number
         return result
@@ -133,7 +134,7 @@ class Tracer:
             return session.store.put(to_array(output))
         return None
 
-    def _replace_output(self, output: torch.Tensor, stored: str) -> None:
+    def _replace_output(self, output: torch.Tensor, stored: str, divisor: int) -> None:
         session = self._session
         shape = (-1, *output.shape) if session.changes.replace_by_rank else tuple(output.shape)
         array = session.store.get(Blob(stored, to_array(output).dtype.name, shape))
@@ -141,6 +142,8 @@ class Tracer:
             array = array[session.rank]
         with compat.unobserved():
             output.copy_(from_array(array, output))
+            if divisor > 1:
+                output.copy_(output / divisor if output.is_floating_point() else (output / divisor).round())
 
     def _module(self) -> str:
         return self._session.modules[-1] if self._session.modules else ""
