@@ -186,13 +186,17 @@ def test_ignoring_the_parts_of_a_model_does_not_cut_the_check_short(check):
     assert report.steps_compared >= 5
 
 
-def test_a_pipeline_that_divides_twice_is_not_told_to_divide(check):
+@pytest.mark.parametrize(
+    ("divisor", "advice"),
+    [("tp", "once only"), pytest.param("tp**3", "multiply the loss by 8", marks=pytest.mark.slow)],
+)
+def test_a_pipeline_that_divides_twice_is_not_told_to_divide(check, divisor, advice):
     def twice(backward):
-        return backward.replace("targets) / count", "targets) / count / tp")
+        return backward.replace("targets) / count", f"targets) / count / {divisor}")
 
-    report = check(two_ranks(sends, backward=twice), steps=2)
+    report = check(two_ranks(sends, loss="count = 2", backward=twice), steps=2)
     assert [finding.cause for finding in report.errors] == ["gradient-scale"]
-    assert "once only" in report.errors[0].help
+    assert advice in report.errors[0].help
 
 
 def test_a_stage_that_skips_an_update_is_found(check):

@@ -190,7 +190,9 @@ def _in_a_split_model(evidence: Evidence, gap: Gap, factor: float, finding: Find
             (evidence.backward_site(gap.step), ""),
         ]
         if factor < 1:
-            advice = "divide by the number of micro-batches once only: either their losses or their summed gradients"
+            once = "divide by the number of micro-batches once only: either their losses or their summed gradients"
+            num_micro_batches = len(last_stage.of(Backward, gap.step))
+            advice = once if fit.is_factor(1 / factor, num_micro_batches) else finding.help
             return replace(finding, locations=at(*places), help=advice, variant="pipeline-divides")
         advice = (
             "a pipeline adds up its micro-batches' gradients, so divide their losses as one device's loop does, once"
