@@ -133,6 +133,8 @@ def _came_to_rest(poll: Poll) -> Run | None:
     recording = poll.recording
     if not poll.all_started or not collectives.at_rest(recording):
         return None
+    if not poll.ends and poll.quiet_seconds <= SETTLE_SECONDS:
+        return None  # the usual case, before the costly look at all collectives
     if poll.quiet_seconds <= GRACE_SECONDS and collectives.is_finishing(recording):
         return None
     if poll.ends and _finished_ranks_exited(poll):
