@@ -103,6 +103,12 @@ def test_a_save_that_never_comes_is_not_checked(check):
     assert_not_checked(report, "saved tensors, scores (none came in the")
 
 
+def test_a_crash_on_the_way_to_the_save_is_told(check):
+    report = check(script(after="torch.save(net.module.state_dict(), 'last.pt')"), steps=4)
+    assert_not_checked(report, "and in a longer run rank")
+    assert_not_checked(report, "has no attribute 'module'")
+
+
 def test_a_saved_tensor_can_be_ignored(check):
     assert_sound(check(average("model"), ignore="kept.*"))
 

@@ -82,6 +82,14 @@ class TrialRun:
 
 
 @dataclass(frozen=True)
+class Crash:
+    """Of a run that the verdict does not rest on."""
+
+    problem: str
+    last_line: str
+
+
+@dataclass(frozen=True)
 class Explanations:
     findings: list[Finding]
     open_gaps: list[Gap]  # those that no cause accounts for
@@ -106,7 +114,7 @@ class Lab(Protocol):
     def compare_with_fixed_randomness(self, evidence: Evidence) -> Comparison | None:
         """A new recording and its reference, with the same values for all draws that cannot be replayed."""
 
-    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
+    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | Crash | None:
         """A recording that goes on until it has seen the awaited events, and its reference. None if it saw none."""
 
     def restart(self) -> Restart:

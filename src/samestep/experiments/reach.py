@@ -6,7 +6,7 @@ import numpy as np
 
 from samestep.analysis import replicas, scores
 from samestep.analysis.evidence import Evidence
-from samestep.experiments.experiment import Experiment, Lab, Stage, in_doubt
+from samestep.experiments.experiment import Crash, Experiment, Lab, Stage, in_doubt
 from samestep.recording.events import End, Epoch, Loader, Saved, Scored
 from samestep.recording.sketch import WIDTH
 
@@ -61,11 +61,11 @@ def _applies(evidence: Evidence) -> bool:
     return bool(_awaited(evidence)) and _last_step(evidence) > evidence.compared[-1].step
 
 
-def _reach(evidence: Evidence, lab: Lab) -> tuple[Evidence, Evidence | None]:
+def _reach(evidence: Evidence, lab: Lab) -> tuple[Evidence, Evidence | Crash | None]:
     if lab.has_errors(evidence):
         return evidence, None
     later = lab.compare_further(evidence, _awaited(evidence), _last_step(evidence))
-    if later and (step := _parts_at(evidence, later)):
+    if isinstance(later, Evidence) and (step := _parts_at(evidence, later)):
         why = f"on its way to the first evaluation or save, the run differs at step {step}. Give --steps {step + 1}"
         return in_doubt(evidence, why), None
     return evidence, later
@@ -83,8 +83,12 @@ REACH = Experiment(Stage.REACH, _applies, _reach)
 
 
 def furthest(evidence: Evidence) -> Evidence:
-    return REACH.result(evidence) or evidence
+    later = REACH.result(evidence)
+    return later if isinstance(later, Evidence) else evidence
 
 
 def not_reached(evidence: Evidence) -> str:
-    return f"none came in the {max(furthest(evidence).agreement.steps, default=0)} steps that were compared"
+    reason = f"none came in the {max(furthest(evidence).agreement.steps, default=0)} steps that were compared"
+    if isinstance(crash := REACH.result(evidence), Crash):
+        return f"{reason}, and in a longer run {crash.problem}, with {crash.last_line!r}"
+    return reason

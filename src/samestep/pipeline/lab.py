@@ -11,7 +11,7 @@ from samestep.analysis import replicas, reproduction
 from samestep.analysis.comparison import Comparison
 from samestep.analysis.evidence import Evidence
 from samestep.analysis.restarts import Restart
-from samestep.experiments.experiment import Explanations, Side, Stage, Trial, TrialRun
+from samestep.experiments.experiment import Crash, Explanations, Side, Stage, Trial, TrialRun
 from samestep.launch.jobs import Job
 from samestep.pipeline import restarts
 from samestep.pipeline.reference import Search
@@ -87,8 +87,10 @@ class Laboratory:
             fixed_randomness=True,
         )
 
-    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | None:
+    def compare_further(self, evidence: Evidence, awaited: tuple[str, ...], last_step: int) -> Evidence | Crash | None:
         ranks = self._runs.record_further(awaited, last_step)
+        if ranks.crashed:
+            return Crash(ranks.problem, ranks.last_line)
         later = Evidence.of(ranks.recording)
         agreement, passed = later.agreement, max(evidence.agreement.steps)
         events = (event for rank in later.ranks for event in rank.events if type(event).__name__ in awaited)
