@@ -1,5 +1,6 @@
 """`samestep watch` compares the copies that a split model has, and raises no alarm on its shards."""
 
+import json
 import os
 from pathlib import Path
 
@@ -90,7 +91,16 @@ def test_an_overflow_that_deepspeed_skips_raises_no_alarm(stage):
 @pytest.mark.slow
 def test_a_nan_loss_under_deepspeeds_loss_scale_is_found():
     report = in_float16(2, " * (float('nan') if epoch == 2 else 1)")
-    assert [(finding.cause, finding.step) for finding in report.findings] == [("non-finite", 9)]
+    found = [(finding.cause, finding.severity, finding.step) for finding in report.findings]
+    assert found == [("non-finite", "error", 9)]
+    assert not any("stay finite" in note for note in report.findings[0].notes)
+
+
+def test_the_log_has_no_gradient_norm_where_a_rank_holds_only_pieces():
+    watch(fsdp1)
+    rows = [json.loads(line) for line in Path("log.jsonl").read_text().splitlines()]
+    assert rows
+    assert all("loss" in row and "grad_norm" not in row for row in rows)
 
 
 def test_a_model_that_is_split_by_hand_says_what_is_not_checked():

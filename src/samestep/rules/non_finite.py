@@ -42,6 +42,7 @@ class Spread:
     holders: list[int]
     in_gradient: bool
     on_one_device: bool
+    saw_gradients: bool  # `watch` does not look at pieces of them
 
     @property
     def ranks(self) -> list[int]:
@@ -83,6 +84,7 @@ def _spread(evidence: Evidence, step: int) -> Spread:
         holders=[index for index, rank in enumerate(evidence.ranks) if replicas.first_non_finite_in(rank) == step],
         in_gradient=not all(gradients.is_finite(gradients.own_gradient(update)) for update in applied),
         on_one_device=evidence.one is not None and replicas.first_non_finite_in(evidence.one) == step,
+        saw_gradients=any(update.gradients for update in applied),
     )
 
 
@@ -153,7 +155,8 @@ def _on_other_ranks(spread: Spread, is_handled: bool) -> list[str]:
     if is_handled:
         return ["the script dropped it before the update, and went on"]
     if not spread.in_gradient:
-        return ["the gradients stay finite, but the loss, and anything decided from it, does not"]
+        finite = "the gradients stay finite, but the loss, and anything decided from it, does not"
+        return [finite] if spread.saw_gradients else []
     infected = [rank for rank in spread.holders if rank not in spread.makers]
     return [f"the gradient reduction carried it to {rank_list(infected)}"] if spread.makers and infected else []
 

@@ -234,12 +234,12 @@ def _has_own_nan(summary: StepSummary) -> bool:
 
 def _kind_of_nan(summary: StepSummary) -> str:
     """A script that often drops a NaN must not make us overlook one that reaches the weights."""
-    return "dropped NaN" if math.isfinite(summary.grad_norm) and summary.digests.get("gradients") else "non-finite"
+    return "dropped NaN" if summary.digests.get("gradients") and not summary.has_non_finite_gradient else "non-finite"
 
 
 def _is_finite(summary: StepSummary) -> bool:
     """Under loss scaling, an infinite gradient is the scaler's business."""
-    return math.isfinite(summary.loss or 0) and (summary.loss_scaled or math.isfinite(summary.grad_norm))
+    return math.isfinite(summary.loss or 0) and (summary.loss_scaled or not summary.has_non_finite_gradient)
 
 
 def _shared_by_all(summary: StepSummary) -> dict[str, object]:

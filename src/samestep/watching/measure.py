@@ -84,7 +84,7 @@ class Measure:
             self.step,
             self.facts,
             loss=sum(map(_number, self.losses)) / scale if self.losses else None,
-            grad_norm=_norm(rows.get("gradients", _NO_ROWS)),
+            grad_norm=_norm(rows["gradients"]) if len(rows.get("gradients", _NO_ROWS)) else None,
             local_grad_norm=_norm(rows["local"]) / scale if "local" in rows else None,
             digests={part: digest(found["hash"]) for part, found in rows.items()},
             checksum=self._checksum(sent, rows["received"]),

@@ -1,6 +1,7 @@
 """What the ranks tell rank 0, and what it answers. Between processes they travel as JSON."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, Literal, TypeAlias
 
@@ -46,7 +47,7 @@ class StepSummary:
     step: int
     facts: StepFacts
     loss: float | None
-    grad_norm: float
+    grad_norm: float | None  # None if the rank holds no whole gradient, or the step was not checked
     local_grad_norm: float | None
     digests: dict[str, str]  # of each Part, and of what the reductions returned under `received`
     checksum: Checksum = field(default_factory=Checksum)
@@ -54,6 +55,10 @@ class StepSummary:
     loss_scaled: bool = False
     sent_non_finite: bool = False
     last_loss: float | None = None  # where there were several
+
+    @property
+    def has_non_finite_gradient(self) -> bool:
+        return not math.isfinite(self.grad_norm or 0)
 
 
 @dataclass(frozen=True)

@@ -90,7 +90,7 @@ def _detail_events(details: StepDetails) -> Iterator[Event]:
         _values(details, "gradients", "gradient"),
         parts=() if summary.loss_scaled else (_own_gradient(details),),
         optimizer_state=optimizer_state,
-        skipped=summary.loss_scaled and not math.isfinite(summary.grad_norm),
+        skipped=summary.loss_scaled and summary.has_non_finite_gradient,
     )
 
 
