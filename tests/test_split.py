@@ -2,6 +2,9 @@
 
 import json
 import re
+import subprocess
+import sys
+import textwrap
 from pathlib import Path
 
 import pytest
@@ -171,6 +174,19 @@ def test_a_degree_is_set_to_one_wherever_the_script_gets_it_from(check, where, m
     report = check(with_degree(source), command, steps=2)
     assert_sound(report, "gradients against one device")
     assert sum("went from 2 to 1" in entry for entry in report.altered) == 1, report.altered
+
+
+def test_following_a_script_that_never_trains_adds_nothing_to_its_output():
+    program = """
+        import logging, os, sys
+        from samestep.probes import degrees
+        from samestep.recording.plan import Changes
+
+        sys.kept_to_the_end = logging.StreamHandler(), os, degrees
+        degrees.Degrees(Changes(degrees_dividing=2), None).rewrite_constants("/nowhere")
+    """
+    done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, check=True)
+    assert done.stderr == ""
 
 
 def test_a_number_that_only_looks_like_a_degree_raises_no_alarm(check):

@@ -5,6 +5,7 @@ then cover the reference's tensors exactly, and a difference must remain when a 
 """
 
 import argparse
+import atexit
 import functools
 import os
 import re
@@ -74,6 +75,7 @@ class Degrees:
             return on_line
 
         sys.settrace(on_call)
+        atexit.register(sys.settrace, None)  # a script may end before it trains, and Python then empties our modules
 
     def _training_begins(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         sys.settrace(None)
