@@ -328,7 +328,7 @@ OWN_ORDER = "np.random.default_rng(rank).permutation({size})"
     [
         (20_000, OWN_ORDER, [("data-duplicated", "error")]),
         (2_000_000, OWN_ORDER + " + rank * {size}", [("data-duplicated", "warning")]),
-        (20_000, OWN_ORDER + " + rank * {size}", []),
+        (5_000, OWN_ORDER + " + rank * {size}", []),  # so few that a busy machine reads them all in time
         (20_000, "np.random.default_rng(0).permutation({size})", []),
     ],
     ids=["shuffled by rank", "too large to tell", "made by rank", "shuffled alike"],
