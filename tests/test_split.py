@@ -178,11 +178,11 @@ def test_a_degree_is_set_to_one_wherever_the_script_gets_it_from(check, where, m
 
 def test_following_a_script_that_never_trains_adds_nothing_to_its_output():
     program = """
-        import logging, os, sys
+        import logging, os
         from samestep.probes import degrees
         from samestep.recording.plan import Changes
 
-        sys.kept_to_the_end = logging.StreamHandler(), os, degrees
+        os.kept_to_the_end = logging.StreamHandler()
         degrees.Degrees(Changes(degrees_dividing=2), None).rewrite_constants("/nowhere")
     """
     done = subprocess.run([sys.executable, "-c", textwrap.dedent(program)], capture_output=True, text=True, check=True)
